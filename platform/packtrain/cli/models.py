@@ -63,6 +63,13 @@ def evaluate(
     overrides: OverridesArgument = None,
     task: Annotated[list[str] | None, typer.Option(metavar="FILE", help="A task to score. May be repeated.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Put each --task through the chat template.")] = False,
+    score: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FUNCTION",
+            help="Generate each --task's answers, and grade them by exact_match, final_number or module:function.",
+        ),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Print a model's loss on some data, and its scores on tasks, using this machine. Default: a run's own tasks."""
@@ -76,18 +83,19 @@ def evaluate(
         data = None
     if chat and not task:
         raise InputError("--chat goes with --task; in evaluation.tasks, give a task chat: true")
+    if score and not task:
+        raise InputError("--score goes with --task; in evaluation.tasks, give a task its own score")
     if task:
         if any(each.lower().startswith(("evaluation.tasks=", "evaluation=")) for each in overrides):
             raise InputError("--task and evaluation.tasks both list the tasks; use one of them")
-        overrides.insert(
-            0, f"evaluation.tasks={json.dumps([{'path': each, 'chat': chat} for each in task], ensure_ascii=False)}"
-        )
-    score = evaluate(model, data, overrides)
-    lines = [f"task {describe_task(name, scores)}" for name, scores in score.get("tasks", {}).items()]
+        tasks = [{"path": each, "chat": chat or None, "score": score} for each in task]
+        overrides.insert(0, f"evaluation.tasks={json.dumps(tasks, ensure_ascii=False)}")
+    result = evaluate(model, data, overrides)
+    lines = [f"task {describe_task(name, scores)}" for name, scores in result.get("tasks", {}).items()]
     if data:
-        loss, perplexity = (float("nan") if score[key] is None else score[key] for key in ("loss", "perplexity"))
-        lines.insert(0, f"loss {loss:.6f}, perplexity {perplexity:.4f}, over {score['tokens']:,} tokens")
-    emit(as_json, score, "\n".join(lines))
+        loss, perplexity = (float("nan") if result[key] is None else result[key] for key in ("loss", "perplexity"))
+        lines.insert(0, f"loss {loss:.6f}, perplexity {perplexity:.4f}, over {result['tokens']:,} tokens")
+    emit(as_json, result, "\n".join(lines))
 
 
 @app.command()

@@ -60,14 +60,35 @@ class UnstoredRecords(NamedTuple):
     stored: int  # the last iteration whose record is no longer needed
 
 
-class NodeAgent:
+class BundleFiles:
+    """The part of an actor that provides bundles on its node. Their folders stay claimed for as long as it lives."""
+
+    def __init__(self) -> None:
+        self._claims = list[Claim]()
+
+    def find(self, bundle: Bundle) -> Path | None:
+        """Return the folder in which this node has the bundle's files already, or None."""
+        if not bundle.missing(bundle.root):
+            return bundle.root
+        root = cache_home() / bundle.name
+        self._claims.append(Claim(root))
+        return None if bundle.missing(root) else root
+
+    def fetch(self, bundle: Bundle, run: Location) -> Path:
+        """Copy the bundle's missing files from the run's folder, and return the local folder that now has them."""
+        root = cache_home() / bundle.name
+        copy_files(bundle.missing(root), run / bundle.name, Location.of(root))
+        return root
+
+
+class NodeAgent(BundleFiles):
     def __init__(self, run: str, device: str, prepares: bool, rescue: Rescue) -> None:
+        super().__init__()
         self._run = run
         self._device = device
         self._server = ForkServer(device) if prepares else None
         self._slots: dict[str, tuple[Snapshot, Slot]] = {}
         self._lock = threading.Lock()
-        self._claims = list[Claim]()
         self._filling: dict[str, threading.Lock] = {}
         self._lifeline = listening_socket(ray.util.get_node_ip_address())
         self._rescuer = Rescuer(listening_socket(ray.util.get_node_ip_address()), rescue)
@@ -120,20 +141,6 @@ class NodeAgent:
         with contextlib.suppress(DamagedCache):  # a rank will find that too, and have the cache built again
             map_in_threads(cache.path, names)
         return cache.root
-
-    def find(self, bundle: Bundle) -> Path | None:
-        """Return the folder in which this node has the bundle's files already, or None."""
-        if not bundle.missing(bundle.root):
-            return bundle.root
-        root = cache_home() / bundle.name
-        self._claims.append(Claim(root))
-        return None if bundle.missing(root) else root
-
-    def fetch(self, bundle: Bundle, run: Location) -> Path:
-        """Copy the bundle's missing files from the run's folder, and return the local folder that now has them."""
-        root = cache_home() / bundle.name
-        copy_files(bundle.missing(root), run / bundle.name, Location.of(root))
-        return root
 
     def adopt(self, snapshot: Snapshot, path: str, records: UnstoredRecords | None) -> None:
         """Hold a rank's slot open, so that it outlives the rank."""

@@ -205,7 +205,10 @@ class AgentConnection:
     def _get_ready(self) -> ReadyNode:
         needs = self._needs
         tokens = self._provide_tokens()
-        inputs = {key: self._provide(needs.bundle_of(key)) for key in needs.wanted_inputs()}
+        inputs = {
+            key: provide_bundle(needs.bundle_of(key), self.actor, self._get, needs.folder, self._uploading)
+            for key in needs.wanted_inputs()
+        }
         server, facts = self._get(self.actor.prepare.remote())
         return ReadyNode(server, facts, tokens, inputs)
 
@@ -229,17 +232,6 @@ class AgentConnection:
             return self._get(self.actor.copy_tokens.remote(data.plan.store, data.files() if is_small else []))
         return data.root
 
-    def _provide(self, bundle: Bundle) -> Path:
-        """Return where the node has these files, after fetching them by way of the run's folder if it must."""
-        if (root := self._get(self.actor.find.remote(bundle))) is not None:
-            return root
-        with self._uploading:
-            staged = self._needs.folder / bundle.name
-            copy_files(
-                [name for name, _ in bundle.sizes.items() - staged.sizes().items()], Location.of(bundle.root), staged
-            )
-        return self._get(self.actor.fetch.remote(bundle, self._needs.folder))
-
     def close(self) -> None:
         self.gone.set()
         ray.kill(self.actor)
@@ -251,3 +243,17 @@ class AgentConnection:
 
     def join(self) -> None:
         self._thread.join(5)
+
+
+def provide_bundle(
+    bundle: Bundle, actor: Any, get: Callable[[Any], Any], run: Location, uploading: threading.Lock
+) -> Path:
+    """Return where an actor's node has these files, after fetching them by way of the run's folder if it must."""
+    if (root := get(actor.find.remote(bundle))) is not None:
+        return root
+    with uploading:
+        staged = run / bundle.name
+        copy_files(
+            [name for name, _ in bundle.sizes.items() - staged.sizes().items()], Location.of(bundle.root), staged
+        )
+    return get(actor.fetch.remote(bundle, run))

@@ -18,6 +18,7 @@ from packtrain.data.documents.tokenizer import Codec, codec_of
 from packtrain.data.order.plan import DataPhase, DataPlan, Standing
 from packtrain.data.order.planning import Planner
 from packtrain.data.order.selection import holds_out_records, packs_records_together
+from packtrain.data.prompt_sets import PromptPlanner, PromptSet, read_prompt_set
 from packtrain.data.step_source import step_source_of
 from packtrain.errors import InputError
 from packtrain.recipe.recipe import Recipe
@@ -62,7 +63,8 @@ class PreparedData:
 
     @property
     def all_corpora(self) -> list[Corpus]:
-        return [*self.corpora, *self.planner.apart]
+        """The corpora that the ranks read from the token cache."""
+        return [each for each in (*self.corpora, *self.planner.apart) if not isinstance(each, PromptSet)]
 
     def files(self) -> list[str]:
         """Return the files that a rank reads, relative to the cache's root or the store's."""
@@ -130,6 +132,11 @@ def _prepare(
     prefix_limit: int | None,
 ) -> PreparedData:
     data = recipe.data
+    if recipe.rollouts:
+        codec = codec_of(recipe, root)
+        size = max([vocab_size, *(number + 1 for number in codec.new_ids)])
+        sets = [read_prompt_set(key, each, recipe, codec, size, root) for key, each in recipe.sources_by_key().items()]
+        return plan_data(recipe, root, codec, PromptPlanner(recipe, sets, ()), None)
     named = {key: source_for_objective(key, each, pairs, fields) for key, each in recipe.sources_by_key().items()}
     # Every path is checked before any slow work.
     inputs = [list_inputs(key, source, root, recipe.defaults_version) for key, source in named.items()]

@@ -25,12 +25,12 @@ def printable(text: str) -> str:
 def describe_data(report: dict[str, Any]) -> Iterator[str]:
     for source in report["sources"]:
         lengths = source["lengths"]
-        unit = "pairs" if source["format"] == "pairs" else "documents"
+        unit = source["format"] if source["format"] in ("pairs", "prompts") else "documents"
+        packed = f"; {source['samples']:,} samples of {source['seq_len']}, padding {source['padding']:.2%}"
         yield f"data: {printable(source['name'])} ({source['format']}, files: {source['files']})"
         yield (
             f"  {source['documents']:,} {unit}, {source['tokens']:,} tokens, lengths {lengths['min']:,} to "
-            f"{lengths['max']:,} (mean {lengths['mean']:,}); {source['samples']:,} samples of {source['seq_len']}, "
-            f"padding {source['padding']:.2%}"
+            f"{lengths['max']:,} (mean {lengths['mean']:,}){packed * (unit != 'prompts')}"
         )
         yield (
             f"  {source['share']:.1%} of the run's samples: {source['tokens_in_run']:,} tokens, "

@@ -1,4 +1,4 @@
-"""Where the data of each iteration comes from: the corpus, a `packtrain.Trainer`, or the steps that one has stored."""
+"""Where the data of each iteration comes from: the corpus, a `packtrain.Trainer`, rollouts, or stored steps."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ class StepSource(Protocol):
     is_known_ahead: bool
     # Whether further requests may come at any time, so that the ranks wait for them even at the run's last iteration.
     is_open_ended: bool
+    makes_new_steps: bool  # whether the run can go on beyond any stored steps
 
     def end_tokens(self, codec: Codec, corpora: Sequence[Corpus]) -> list[int]:
         """Return the special tokens that the trained answers end with."""
@@ -47,6 +48,7 @@ class CorpusSource:
 
     name = "data.sources"
     is_known_ahead = True
+    makes_new_steps = True
     is_open_ended = False
 
     def end_tokens(self, codec: Codec, corpora: Sequence[Corpus]) -> list[int]:
@@ -70,6 +72,7 @@ class ReplaySource:
 
     name = "a packtrain.Trainer's steps"
     is_known_ahead = False
+    makes_new_steps = False
     is_open_ended = False
 
     def end_tokens(self, codec: Codec, corpora: Sequence[Corpus]) -> list[int]:
@@ -94,8 +97,18 @@ class TrainerSource(ReplaySource):
     """After any stored steps that the ranks' state lacks, each step is what the user gives to `Trainer.step`."""
 
     is_open_ended = True
+    makes_new_steps = True
+
+
+class RolloutSource(ReplaySource):
+    """After any stored steps, each step is the rewarded answers to the next prompts of the recipe's `data.sources`."""
+
+    name = "rollouts"
+    makes_new_steps = True
 
 
 def step_source_of(recipe: Recipe) -> StepSource:
     """Return the source that the recipe trains on by itself, as under `packtrain train`."""
+    if recipe.rollouts:
+        return RolloutSource()
     return CorpusSource() if recipe.data.sources else ReplaySource()

@@ -28,6 +28,7 @@ from packtrain.node.launch import Generation, LayoutPlan, RankSpec
 from packtrain.preparation.launch_plans import LaunchPlanner, memory_warnings
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.recipe.inputs import INITIAL_ADAPTER, INITIAL_WEIGHTS
+from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Parallel
 from packtrain.runs.commits.exactness import kept_micro_sizes
 from packtrain.runs.recorder import Recorder
@@ -47,6 +48,15 @@ def choose_device(stated: str, nodes: list[dict[str, float]], autoscaler: Autosc
             "configuration does not tell. Set train.device=cuda to ask for GPUs and wait, or train.device=cpu"
         )
     return "cpu"
+
+
+def device_of(recipe: Recipe, embedded: bool) -> str:
+    """Return whether the recipe runs on cuda or cpu on the cluster as it is now."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    is_open = recipe.train.device == "auto" and not embedded
+    return choose_device(
+        recipe.train.device, nodes, find_autoscaler(ray.get_runtime_context().gcs_address) if is_open else None
+    )
 
 
 def needs_of(prepared: PreparedRun, recorder: Recorder, token: str, embedded: bool) -> Needs:
@@ -71,7 +81,7 @@ def needs_of(prepared: PreparedRun, recorder: Recorder, token: str, embedded: bo
         {unit: recipe.at(first).parallel.tensor},
         prepared.data,
         functools.partial(_wanted_inputs, prepared, recorder),
-        functools.partial(_bundle_of, prepared),
+        functools.partial(bundle_of, prepared),
         RescueFolder(folder, uuid.uuid4().hex[:8]),
         recipe.checkpoint.storage_timeout,
         recipe.at(first).parallel.accelerators,
@@ -109,7 +119,7 @@ def _wanted_inputs(prepared: PreparedRun, recorder: Recorder) -> list[str]:
     return keys
 
 
-def _bundle_of(prepared: PreparedRun, key: str) -> Bundle:
+def bundle_of(prepared: PreparedRun, key: str) -> Bundle:
     """Return the files of the input with this recipe key, under a name that follows from their content."""
     folder = prepared.input_folder(key)
     digest = prepared.identity[key]

@@ -1,8 +1,9 @@
-"""What the user's own loop asks of the driver, from its own threads."""
+"""What the user's own loop, the loop of rollouts and the samplers ask of the driver, from their own threads."""
 
 from __future__ import annotations
 
 import threading
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -10,8 +11,9 @@ from typing import Any
 
 from packtrain.data.steps.rows import StepRows
 from packtrain.errors import RunError
-from packtrain.node.calls import ReadWeights
+from packtrain.node.calls import PlainTask
 from packtrain.preparation.prepared_run import PreparedRun
+from packtrain.sampling.turns import SamplingQueue
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,9 @@ class ScoreRequest:
 
 @dataclass(eq=False)
 class Request:
-    """A request with the future for its result. The result of reading weights is every rank's `Answer`."""
+    """A request with the future for its result. The result of a plain task is every rank's `RankAnswer`."""
 
-    asked: StepRequest | ScoreRequest | ReadWeights
+    asked: StepRequest | ScoreRequest | PlainTask
     result: Future[Any] = field(default_factory=Future)
 
     @property
@@ -56,8 +58,11 @@ class Requests:
         self.iteration = 0  # the last step that counts
         self.has_ended = False  # whether the loop will ask for no more
         self.stop: str | None = None  # why it does not wait for its last step's checkpoint
+        self.ranks_are_ready = False
+        self.sampling = SamplingQueue(lambda: self.iteration)
+        self.events = deque[tuple[str, str | None, dict[str, Any]]]()  # that the driver has yet to record
 
-    def ask(self, asked: StepRequest | ScoreRequest | ReadWeights) -> Future[Any]:
+    def ask(self, asked: StepRequest | ScoreRequest | PlainTask) -> Future[Any]:
         request = Request(asked)
         with self._lock:
             if self._error:
@@ -66,6 +71,14 @@ class Requests:
             self._unanswered.add(request)
         self.wake()
         return request.result
+
+    @property
+    def has_failed(self) -> bool:
+        return self._error is not None
+
+    def tell(self, event: str, text: str | None, **details: Any) -> None:
+        """Have the driver record an event, and log its text."""
+        self.events.append((event, text, details))
 
     def wake(self) -> None:
         with self._lock:
@@ -99,3 +112,4 @@ class Requests:
             self._error = error
             while self._unanswered:
                 self._unanswered.pop().result.set_exception(error)
+        self.sampling.fail_the_waiting(error, for_good=True)

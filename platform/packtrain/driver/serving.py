@@ -27,7 +27,7 @@ from packtrain.elastic.events import CallsSeen
 from packtrain.errors import RunError
 from packtrain.metrics.fields import REPLICA_SPEEDS
 from packtrain.metrics.rank_figures import with_ranks
-from packtrain.node.calls import RankAnswer, RankTask
+from packtrain.node.calls import RankAnswer, RankTask, SaveCheckpoint
 from packtrain.node.launch import Launch, LayoutPlan
 from packtrain.runs.recorder import Recorder
 from packtrain.runs.records.steps import StoredStepLog
@@ -117,6 +117,8 @@ class CallSupply:
 
     def close(self) -> None:
         self._requests.wake_with(None)
+        self._requests.ranks_are_ready = False
+        self._record_events()
         self._superseded.set()
         self._thread.shutdown(cancel_futures=True)
 
@@ -149,9 +151,11 @@ class CallSupply:
             self._plan = replace(self._plan, replica_speeds=tuple(record.get(REPLICA_SPEEDS, ())))
 
     def poll(self, ranks_are_ready: bool) -> Iterator[CallsSeen]:
+        self._requests.ranks_are_ready = ranks_are_ready
         self._count_the_wait(ranks_are_ready)
+        self._record_events()
         for number, each in self._open.items():
-            if each.result and each.result.done():
+            if each.result and each.result.done() and not self._awaits_its_manifest(number, each.result):
                 self._answer(number, each.result)
         # First, since the user's thread sets it after its last request.
         has_ended = self._requests.has_ended and not self._requests.stop
@@ -162,6 +166,18 @@ class CallSupply:
         self._order()
         self._steps.has_ended = has_ended and not waiting
         yield CallsSeen(not self._open, self._steps.counted if self._steps.has_ended else None)
+
+    def _record_events(self) -> None:
+        while self._requests.events:
+            event, text, details = self._requests.events.popleft()
+            self._recorder.events.add(event, text, **details)
+
+    def _awaits_its_manifest(self, number: int, result: Future[Any]) -> bool:
+        """Return whether this is a call for a checkpoint whose shards are written, and which is not committed yet."""
+        call = self._dispatcher.open.get(number)
+        if not (call and call.request and isinstance(call.request.asked, SaveCheckpoint)) or result.exception():
+            return False
+        return self._recorder.checkpoints.iteration < result.result()[0].iteration
 
     def _count_the_wait(self, ranks_are_ready: bool) -> None:
         before = self._polled_at

@@ -21,6 +21,7 @@ from packtrain.metrics.records import Record
 from packtrain.node.launch import TRAIN
 from packtrain.preparation.prepared_run import PreparedRun, prepare_with_bar
 from packtrain.recipe.recipe import Recipe
+from packtrain.recipe.sampling import Sampler
 from packtrain.recipe.sections import Parallel
 from packtrain.runs.commits.branching import with_parent_pinned
 from packtrain.runs.commits.pinning import known_weights, with_models_pinned
@@ -28,6 +29,7 @@ from packtrain.runs.commits.rollback import finish_rollback, refuse_rollback, ro
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.lock import RunLock
 from packtrain.runs.recorder import Recorder
+from packtrain.runs.records.steps import StoredStepLog
 from packtrain.runs.rescue.adopting import adopt_rescue
 from packtrain.runs.steering.controls import Controls
 from packtrain.runs.stored_steps import advice_after_divergence, with_the_run_to_replay
@@ -63,6 +65,8 @@ def run_training(
                 finish_rollback(folder, log)
                 adopt_rescue(folder, lock, log, asked.data.codec)
                 while True:
+                    if asked.recipe.rollouts:  # each pass has a loop of its own, which ends with its requests
+                        requests = Requests()
                     listener = controls.run_callbacks
                     spared = controls.needed_checkpoints
                     recorder = Recorder(asked, folder, lock, log, listener, accept_changes, spared)
@@ -75,7 +79,8 @@ def run_training(
                         with controls.listening():
                             connection.open(_most_ranks(recorder.prepared.recipe), recipe.train.device)
                             watchers.connected(connection.embedded)
-                            _drive(recorder.prepared, recorder, controls, requests, watchers, connection)
+                            with _sampling(recorder, requests, connection):
+                                _drive(recorder.prepared, recorder, controls, requests, watchers, connection)
                     unreplayable = folder.last_unreplayable_iteration()
                     if not _rolled_back(folder, controls, requests, log) or controls.stop:
                         break
@@ -92,6 +97,31 @@ def run_training(
 
 
 @contextlib.contextmanager
+def _sampling(recorder: Recorder, requests: Requests, connection: Connection) -> Iterator[None]:
+    """Keep the samplers of a run that may sample, and the loop of a recipe with `rollouts`."""
+    prepared = recorder.prepared
+    steps = recorder.steps
+    with contextlib.ExitStack() as stack:
+        if isinstance(steps, StoredStepLog) and prepared.source.makes_new_steps:
+            from packtrain.driver.rollouts import RolloutLoop  # these import Ray
+            from packtrain.driver.samplers import SamplerFleet
+
+            recipe = prepared.recipe
+            if steps.to_replay > steps.counted:
+                recorder.log.line(
+                    f"rollouts: up to iteration {steps.to_replay}, those that {recipe.data.replay} stored"
+                )
+            has_rollouts_to_make = bool(recipe.rollouts) and max(steps.counted, steps.to_replay) < prepared.data.length
+            starts_at_once = (
+                has_rollouts_to_make and not steps.to_replay if recipe.rollouts else recipe.sampler != Sampler()
+            )
+            samplers = stack.enter_context(SamplerFleet(recorder, requests, connection.embedded, starts_at_once))
+            if has_rollouts_to_make:
+                stack.enter_context(RolloutLoop(prepared, requests, samplers))
+        yield
+
+
+@contextlib.contextmanager
 def _keeping_the_good_steps(recorder: Recorder, log: Log) -> Iterator[None]:
     """After a divergence, set the later steps aside if the step log asks for that."""
     try:
@@ -99,6 +129,8 @@ def _keeping_the_good_steps(recorder: Recorder, log: Log) -> Iterator[None]:
     except Divergence as error:
         if (good := recorder.steps.step_to_return_to(error.last_good)) is None:
             raise
+        if recorder.prepared.recipe.rollouts:  # steps beyond the checkpoint would keep the user from changing the rate
+            good = recorder.checkpoints.iteration
         folder = recorder.folder
         ended = folder.read_summary() or {}
         try:

@@ -13,19 +13,23 @@ from packtrain.checkpoint.references import Reference, is_run, warn_of_damage
 from packtrain.checkpoint.store import StoredCheckpoint
 from packtrain.data.cache.files import cache_root
 from packtrain.data.documents.listing import list_files
-from packtrain.data.documents.sources import is_saved_dataset
+from packtrain.data.documents.sources import is_saved_dataset, list_inputs
 from packtrain.data.documents.tokenizer import Codec, codec_of
 from packtrain.data.first_records import check_first_records
+from packtrain.data.prompt_sets import read_prompt_set
 from packtrain.data.step_source import step_source_of
-from packtrain.data.tasks.reading import items_of
+from packtrain.data.tasks.prompts import prompt_in, records_in
+from packtrain.data.tasks.reading import items_of, naming
 from packtrain.errors import InputError
 from packtrain.jobs.service import Job
 from packtrain.layout.ranks import check_layouts
 from packtrain.model.files import OutOfReach, weights_folder
 from packtrain.model.trained import check_later_models, trained_config
+from packtrain.plugins.graders import load_grader
 from packtrain.plugins.objectives import ObjectiveCode, load_objective
 from packtrain.preparation.scorer import PreparedScorer
 from packtrain.recipe.inputs import named_inputs
+from packtrain.recipe.paths import named_functions
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Source
 from packtrain.runs.commits.pinning import with_models_pinned
@@ -102,15 +106,28 @@ def check_locally(recipe: Recipe, accept_changes: bool) -> SubmissionFindings:
     for key, source in recipe.sources_by_key().items():
         if objective is None or not _is_here(source):
             findings.add(f"the records of {key} ({source.origin})")
+        elif recipe.rollouts:
+            if codec and config:
+                read_prompt_set(key, source, recipe, codec, config.vocab_size, cache_root(None))
         else:
             tokenizer = (codec, config.vocab_size) if codec and config else None
             check_first_records(key, source, tokenizer, recipe, objective)
     for number, task in enumerate(recipe.evaluation.tasks):
-        if _is_here(task.source):
+        if _is_here(task.source) and task.score:
+            files = list_inputs(f"evaluation.tasks.{number}", task.source, cache_root(None), recipe.defaults_version)
+            for place, record in records_in(files, task.columns):
+                with naming(f"evaluation.tasks.{number}: {place}"):
+                    prompt_in(record, task.columns)
+        elif _is_here(task.source):
             for _ in items_of(f"evaluation.tasks.{number}", task, cache_root(None), recipe.defaults_version):
                 pass
         else:
             findings.add(f"the records of evaluation.tasks.{number} ({task.source.origin})")
+    for key, (name, code_path) in named_functions(recipe).items():
+        if code_path:
+            load_grader(key.replace("code_path", "reward" if key.startswith("rollouts") else "score"), name, code_path)
+        else:
+            findings.add(f"{name}, whose module is not beside the recipe")
     if in_reach and (checkpoint := _newest_checkpoint(folder)):
         findings.sees_its_checkpoint = True
         model = (config, objective) if config and objective else None

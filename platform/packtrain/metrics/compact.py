@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from packtrain.metrics.fields import expert_metrics, objective_metrics
+from packtrain.metrics.fields import expert_metrics, objective_metrics, step_metrics
 from packtrain.metrics.records import Record
 
 _ROWS_UNDER_A_HEADER = 20
@@ -34,6 +34,7 @@ def progress_line(record: Record, iterations: int | None, done: float | None, se
         reached,
         *([] if seconds_left is None else [f"{format_time_left(seconds_left)} left"]),
         f"loss {_figure(record['loss'], '.4f')}",
+        *([f"reward {_figure(record['reward'], '.4g')}"] if "reward" in record else []),
         f"{_rate(record['tokens_per_s'])} tokens/s",
         f"{_rate(record['tokens_per_s_per_device'])} on each of {record['world_size']} devices",
         *([] if done is None else [f"{done:.1%} done"]),  # last, since Ray's page greys out what follows a % sign
@@ -67,8 +68,10 @@ class CompactTable:
             "done": (_figure(done, ".1%"), 6),
             "left": (format_time_left(seconds_left), 9),
         }
-        for name in (*metrics, *expert_metrics(record)):
-            wider = cells | {name: (_figure(record[name], ".4g"), max(len(name), 9))}
+        further = {name: value for name, value in step_metrics(record).items() if name not in cells}
+        further |= {name: record[name] for name in sorted(metrics, key="reward".__ne__) + expert_metrics(record)}
+        for name, value in further.items():
+            wider = cells | {name: (_figure(value, ".4g"), max(len(name), 9))}
             cells = wider if sum(width + 1 for _, width in wider.values()) <= self._width else cells
         if self._rows % _ROWS_UNDER_A_HEADER == 0:
             yield " ".join(name.rjust(width) for name, (_, width) in cells.items())

@@ -46,6 +46,11 @@ def task_scores(record: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     return record["tasks"] if isinstance(record.get("tasks"), dict) else {}
 
 
+def step_metrics(record: Mapping[str, Any]) -> dict[str, float | None]:
+    """Return the metrics that `Trainer.step` was given for this iteration."""
+    return record["metrics"] if isinstance(record.get("metrics"), dict) else {}
+
+
 def completions_of(record: Mapping[str, Any]) -> list[dict[str, Any]]:
     return record["completions"] if isinstance(record.get("completions"), list) else []
 
@@ -53,6 +58,9 @@ def completions_of(record: Mapping[str, Any]) -> list[dict[str, Any]]:
 def describe_task(name: str, scores: Mapping[str, Any]) -> str:
     if scores["accuracy"] is None:
         return f"{name}: the scores are not finite"
+    if "cut_off_share" in scores:  # its answers were generated
+        mean = format(scores["accuracy"], ".1%" if 0 <= scores["accuracy"] <= 1 else ".4g")
+        return f"{name}: {mean} of {scores['items']:,}, with {scores['cut_off_share']:.0%} of the answers cut off"
     by_length = f", {scores['accuracy_norm']:.1%} by length" * (scores["accuracy_norm"] != scores["accuracy"])
     return (
         f"{name}: {scores['accuracy']:.1%} of {scores['items']:,}{by_length}, answer loss {scores['answer_loss']:.4f}"

@@ -15,7 +15,14 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from packtrain.errors import InputError
 from packtrain.metrics.compact import CompactTable, progress_line
-from packtrain.metrics.fields import completions_of, describe_task, expert_metrics, objective_metrics, task_scores
+from packtrain.metrics.fields import (
+    completions_of,
+    describe_task,
+    expert_metrics,
+    objective_metrics,
+    step_metrics,
+    task_scores,
+)
 from packtrain.metrics.records import Record
 from packtrain.metrics.terminal import OutputQueue, unbuffered
 from packtrain.text.credentials import redact
@@ -59,7 +66,12 @@ def iteration_line(record: Record, iterations: int | None) -> str:
     }
     metrics = objective_metrics(record)
     fields |= {f"{name.replace('_', ' ')}:": f"{number(name):.4g}" for name in (*metrics, *expert_metrics(record))}
-    line = f"iteration {record['iteration']}/ {iterations or '-'} |" + "".join(f" {k} {v} |" for k, v in fields.items())
+    # A step's own metric may have the name of a field above, and must not replace that.
+    labelled = [
+        *fields.items(),
+        *((f"{name}:", f"{math.nan if value is None else value:.4g}") for name, value in step_metrics(record).items()),
+    ]
+    line = f"iteration {record['iteration']}/ {iterations or '-'} |" + "".join(f" {k} {v} |" for k, v in labelled)
     if "validation_loss" in record:
         line += f"\nvalidation after {record['iteration']} | loss: {number('validation_loss'):.6E} |"
         shown = metrics if _has_no_perplexity(record) else ["perplexity", *metrics]

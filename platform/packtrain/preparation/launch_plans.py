@@ -124,7 +124,7 @@ def _validation_key(prepared: PreparedRun, iteration: int) -> str:
     planner = prepared.data.planner
     if best_by := recipe.checkpoint.best_by:
         name = best_by.partition(".")[0]
-        return key_of([task.digest for task in prepared.questions.tasks if task.name == name], recipe.run.parent)
+        return key_of(prepared.questions.digests(name), recipe.run.parent)
     corpora = planner.training[: len(recipe.data.sources)] if planner.held_out else planner.apart
     digests = sorted(corpus.description["digest"] for corpus in corpora)
     packings = planner.validation(recipe)

@@ -45,6 +45,7 @@ from packtrain.preparation.initial_weights import (
     untrainable_end_tokens,
 )
 from packtrain.preparation.questions import read_questions
+from packtrain.preparation.sampling import check_rollouts
 from packtrain.preparation.scorer import PreparedScorer
 from packtrain.recipe.inputs import INITIAL_ADAPTER, INITIAL_WEIGHTS, named_inputs
 from packtrain.recipe.recipe import Recipe
@@ -94,6 +95,8 @@ class PreparedRun:
         check_later_models(recipe, config, objective)
         if with_weights and trains:
             check_balance(recipe, config)
+        if with_weights and recipe.rollouts:
+            check_rollouts(recipe.rollouts, config, objective)
         if with_weights:
             if config.quantization and (missing := config.quantization.missing_library()):
                 raise InputError(missing)
@@ -271,6 +274,7 @@ def stated_identity(recipe: Recipe, config: ModelConfig, objective: ObjectiveCod
         **({"objective.fields": objective.fields} if objective.fields else {}),
         "objective.kind": None if objective.kind == "lm" else objective.kind,
         **{f"objective.{key}": value for key, value in objective.arguments.items()},
+        **({f"rollouts.{key}": value for key, value in recipe.rollouts.deciding.items()} if recipe.rollouts else {}),
         **_code_digests(recipe, objective),
     }
     return json.loads(json.dumps(values))

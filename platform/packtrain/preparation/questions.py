@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from packtrain.data.documents.tokenizer import Codec
 from packtrain.data.tasks.encoding import Encoder, encode_questions
+from packtrain.data.tasks.generated import read_generated_task
+from packtrain.data.tasks.prompts import PromptEncoder
 from packtrain.data.tasks.questions import Questions
 from packtrain.errors import InputError
 from packtrain.metrics.records import Record
@@ -36,12 +39,24 @@ def read_questions(
         if is_used and field in objective_metrics:
             raise InputError(f"objective.kind {objective.kind} has a metric {field}, as evaluation has; rename it")
     longest = max(recipe.at(1).data.seq_len, min(config.max_position_embeddings, _ALWAYS_FITS))
-    ends = json.loads(exported.get("generation_config.json", "{}")).get("eos_token_id", codec.eos)
-    ends = [each for each in (ends if isinstance(ends, list) else [ends]) if each is not None]
+    has_a_template = "chat_template.jinja" in exported or bool(codec.named_templates)
     encoder = Encoder(codec, longest, config.vocab_size)
-    return encode_questions(
-        section, encoder, cache, "chat_template.jinja" in exported or bool(codec.named_templates), ends
+    questions = encode_questions(section, encoder, cache, has_a_template, end_tokens_of(exported, codec))
+    generated = []
+    for number, task in enumerate(section.tasks):
+        if task.score:
+            is_chat = has_a_template if task.chat is None else task.chat
+            how = PromptEncoder(codec, config.vocab_size, is_chat), is_chat, longest, cache, codec.defaults_version
+            generated.append(read_generated_task(f"evaluation.tasks.{number}", task, *how))
+    return replace(
+        questions, generated=tuple(generated), tokenizer=codec.definition * bool(generated or section.prompts)
     )
+
+
+def end_tokens_of(exported: Mapping[str, bytes], codec: Codec) -> list[int]:
+    """Return the tokens at which an export's users would end an answer. `exported` has the export's small files."""
+    ends = json.loads(exported.get("generation_config.json", "{}")).get("eos_token_id", codec.eos)
+    return [each for each in (ends if isinstance(ends, list) else [ends]) if each is not None]
 
 
 def with_completions_as_text(record: Record, recipe: Recipe, codec: Codec) -> Record:

@@ -36,8 +36,14 @@ class Rollouts(Section):
     stop: StopTexts = ()
     chat: bool | None = None  # by default, a prompt goes through the chat template if the tokenizer has one
     scale_rewards: Literal["group", "batch", "none"] = "group"
+    workers: Annotated[Count, Field(le=256)] = 4  # the processes on each sampler's node that call the function
     timeout: Positive = 60.0  # seconds, for one call of the reward function
     failed_reward: float | None = None  # the reward where that call fails; by default the run stops
+
+    @property
+    def deciding(self) -> dict[str, Any]:
+        """The keys that decide the result, with their values."""
+        return self.model_dump(mode="json", exclude={"code_path", "workers", "timeout", "failed_reward"})
 
     @model_validator(mode="after")
     def _has_something_to_compare(self) -> Self:
@@ -50,7 +56,7 @@ class Sampler(Section):
     """Where answers are generated, and how old the weights may be that generate them."""
 
     engine: Literal["auto", "transformers", "vllm"] = "auto"
-    replicas: Count | tuple[Count, Count] = 1
+    replicas: Count | tuple[Count, Count] | None = None  # by default 1, or with `shared` as many as fit
     tensor: Count = 1
     shared: bool = False
     max_staleness: Annotated[Natural, Field(le=64)] = 1
@@ -60,7 +66,7 @@ class Sampler(Section):
     @property
     def replica_range(self) -> tuple[int, int]:
         """The fewest and the most samplers that the run asks for."""
-        return self.replicas if isinstance(self.replicas, tuple) else (self.replicas, self.replicas)
+        return self.replicas if isinstance(self.replicas, tuple) else (self.replicas or 1, self.replicas or 1)
 
     @property
     def staleness(self) -> int:

@@ -15,6 +15,13 @@ from packtrain.runs.commits.branching import branch_point, parent_folder, parent
 from packtrain.runs.folder import RunFolder
 from packtrain.storage.location import Location
 
+_LEAVING_THE_STEPS_AS_THEY_ARE = (
+    "run.", "parallel.", "memory.", "sampler.", "checkpoint.", "evaluation.", "track.", "profile.", "batch.micro_size",
+    "train.iterations", "train.epochs", "train.device", "train.compile", "train.hang_timeout", "train.validate_",
+    "train.digest_every", "data.replay", "data.keep_steps", "data.cache", "data.store", "rollouts.code_path",
+    "rollouts.workers", "rollouts.timeout",
+)  # fmt: skip
+
 
 def with_the_run_to_replay(recipe: Recipe, folder: RunFolder, source: StepSource) -> Recipe:
     """Write out `data.replay`: the run whose own recipe this is, or else the parent of a new branch.
@@ -23,6 +30,8 @@ def with_the_run_to_replay(recipe: Recipe, folder: RunFolder, source: StepSource
     """
     if source.is_known_ahead:
         return recipe
+    if recipe.rollouts:
+        return recipe.override({"data.replay": _rollouts_to_replay(recipe, folder)})
     if source.is_open_ended:
         return recipe.override({"data.skip": _skips_of_a_trainer(recipe, folder), "data.replay": None})
     has_own_steps = StepStore(folder.location).read_index() is not None
@@ -38,6 +47,24 @@ def with_the_run_to_replay(recipe: Recipe, folder: RunFolder, source: StepSource
     if not (replay or has_own_steps):
         raise no_steps(recipe)
     return recipe
+
+
+def _rollouts_to_replay(recipe: Recipe, folder: RunFolder) -> str | None:
+    """Return the run whose stored rollouts a recipe with `rollouts` trains on before it samples any, or None.
+
+    Another run's own recipe replays that run, unless it was changed in a way that bears on the result. Stored rollouts
+    would then be those of another model.
+    """
+    replay = recipe.data.replay
+    theirs = Recipe.stored(recipe.origin) if recipe.origin not in (None, folder.location) and recipe.origin else None
+    is_stated = "data.replay" in recipe.typed and (replay is None or not theirs or replay != theirs.data.replay)
+    if theirs and not is_stated:
+        replay = str(recipe.origin) if _deciding_keys(theirs) == _deciding_keys(recipe) else None
+    return None if replay and Location.of(replay) == folder.location else replay
+
+
+def _deciding_keys(recipe: Recipe) -> dict[str, object]:
+    return {key: value for key, value in recipe.by_key().items() if not key.startswith(_LEAVING_THE_STEPS_AS_THEY_ARE)}
 
 
 def within_the_stored_steps(
@@ -106,6 +133,8 @@ def refuse_skips_in_a_rollback(recipe: Recipe, folder: RunFolder) -> None:
 
 def advice_after_divergence(folder: RunFolder, last_kept: int) -> str:
     """Say how to go on with a run that has diverged, and whose steps after `last_kept` have been set aside."""
+    if (recipe := folder.stored_recipe()) and recipe.rollouts:
+        return f"The run is back at iteration {last_kept}, and samples anew from there; try a lower optim.lr."
     if not last_kept:
         return "No step is known to be good; a new Trainer starts again, and may have a lower optim.lr."
     return (
@@ -116,6 +145,8 @@ def advice_after_divergence(folder: RunFolder, last_kept: int) -> str:
 
 def no_steps(recipe: Recipe) -> InputError:
     """Return the error for a recipe that has neither sources nor stored steps."""
+    if recipe.rollouts:
+        return InputError(f"{recipe.run.dir} has no steps yet, and rollouts are known only once they are sampled")
     if recipe.data.replay:
         return InputError(f"data.replay: {recipe.data.replay} has no steps; name a run of a packtrain.Trainer")
     return InputError(

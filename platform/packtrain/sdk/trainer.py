@@ -3,28 +3,33 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 import math
 import os
 import threading
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
-from dataclasses import replace
 from typing import IO, TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from packtrain.checkpoint.export import DTYPES
 from packtrain.cluster.connection import Connection
-from packtrain.data.steps.reading import ParsedRows, read_rows
-from packtrain.driver.requests import Requests, ScoreRequest, StepRequest
+from packtrain.data.steps.settings import checked_settings
+from packtrain.data.tasks.prompts import PromptEncoder
+from packtrain.driver.requests import Requests, ScoreRequest
+from packtrain.driver.stepping import checked_rows, step_request
 from packtrain.driver.training import run_training
 from packtrain.errors import InputError, RunError
 from packtrain.metrics.log import Log
 from packtrain.model.exported import refuse_what_no_adapter_holds
-from packtrain.node.calls import ReadWeights
-from packtrain.plugins.objectives import REFERENCE, ObjectiveCode
+from packtrain.node.calls import PlainTask, ReadWeights, SaveCheckpoint
+from packtrain.preparation.questions import end_tokens_of
+from packtrain.preparation.sampling import refuse_what_cannot_be_sampled
 from packtrain.recipe.recipe import Recipe
+from packtrain.sampling.rollouts import SampleArguments, extended, rollouts_of
 from packtrain.sdk.run import Run
 from packtrain.storage.location import Location
 from packtrain_models.parameters import is_adapter
@@ -66,6 +71,8 @@ class Trainer:
         except BaseException as error:
             self.__exit__(type(error), error, None)
             raise
+        self._first_iteration = self._requests.iteration
+        self._sample_calls = itertools.count()
 
     def _drive(self, recipe: Recipe, log: Log, accept_changes: bool) -> None:
         """Run the driver, and then hold the connection until `close`.
@@ -118,29 +125,89 @@ class Trainer:
     def run(self) -> Run:
         return Run(self._dir)
 
-    def step(self, rows: Iterable[Any]) -> dict[str, Any]:
-        """Train one iteration on exactly these rows. Returns its metrics record, once the rows are stored."""
-        prepared = self._requests.prepared
-        objective = prepared.objective
+    def step(
+        self, rows: Iterable[Any], *, lr: float | None = None, metrics: Mapping[str, float] | None = None
+    ) -> dict[str, Any]:
+        """Train one iteration on exactly these rows. Returns its metrics record, once the rows are stored.
+
+        `lr` replaces the schedule's rate for this step. `metrics` are numbers of your own, which go into the record's
+        `metrics`, and from there into the log, the trackers and the report. Both are stored with the rows.
+        """
+        requests = self._requests
+        prepared = requests.prepared
+        settings = checked_settings(lr, metrics)
+        if (
+            settings.fields
+            and prepared.objective.pickled
+            and "metrics" in getattr(prepared.objective.create(), "metrics", ())
+        ):
+            raise InputError(f"objective.kind {prepared.objective.kind} has a metric named metrics; rename it")
         with self._stepping:
             wait([self._last_step] if self._last_step else [])
-            if self._requests.iteration >= prepared.data.length:
+            if requests.iteration >= prepared.data.length:
                 raise InputError(f"the run has its {prepared.data.length} iterations; raise train.iterations to go on")
-            read = self._read(rows, objective)
-            tokens = read.rows
-            if not tokens.is_trained.any():
-                raise InputError("none of the rows has a token to train; leave this step out")
-            has_scores = objective.records_bring_scores and REFERENCE in tokens.numbers
-            if (scorer := objective.scorer) and scorer.is_stored_with_steps and not has_scores:
-                scores = self._ask(
-                    ScoreRequest(tokens.to_be_scored(every_token=False), scorer.temperature, initial=True)
-                )
-                tokens = replace(tokens, numbers=tokens.numbers | {REFERENCE: scores})
-            unused = [f"fields not used: {', '.join(sorted(read.unused_fields))}"] if read.unused_fields else []
-            self._last_step = self._requests.ask(
-                StepRequest(tokens, (*unused, *(f"with {note}" for note in read.notes)))
-            )
-            return self._result_of(self._last_step)
+            read = checked_rows(rows, requests, prepared.objective)
+            with requests.sampling.turn(prepared.recipe.sampler.staleness), self._showing_only_the_message():
+                self._last_step = requests.ask(step_request(read, settings, requests))
+                return self._last_step.result()
+
+    def save(self) -> None:
+        """Write a checkpoint of the last step, and return once it is complete. Before the first step there is none."""
+        if self.iteration:
+            self._ask(SaveCheckpoint())
+
+    def sample(
+        self,
+        prompts: Iterable[Any],
+        n: int = 1,
+        *,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        stop: str | int | Sequence[str | int] | None = None,
+        seed: int | None = None,
+    ) -> list[list[dict[str, Any]]]:
+        """Return `n` rollouts for each prompt, which `step` and `score` take as they are. Any thread may call this.
+
+        A prompt is text, token ids, a list of messages, a record, or an earlier rollout that is to go on. An answer
+        ends at an end token, at a `stop` text or token id, after `max_tokens`, or where the rollout has `data.seq_len`
+        tokens. The temperature is by default the `policy` objective's, and 0 is greedy. Without a `seed`, each call
+        gets new random numbers.
+        """
+        prepared = self._requests.prepared
+        if isinstance(prompts, Mapping | str | bytes) or not isinstance(prompts, Iterable):
+            raise InputError(f"the prompts must be a list, and are a {type(prompts).__name__}; put one in a list")
+        refuse_what_cannot_be_sampled(prepared.config)
+        prompts = list(prompts)
+        temperature = prepared.objective.temperature if temperature is None else temperature
+        keys = (prepared.recipe.seed, self._first_iteration, next(self._sample_calls)) if seed is None else seed
+        seq_len = prepared.data.plan.phase(self._requests.iteration + 1).seq_len
+        jobs = SampleArguments(n, max_tokens, temperature, stop, keys).jobs(prompts, self._encoder, seq_len, self._ends)
+        with self._showing_only_the_message():
+            results = [each.result() for each in self._requests.sampling.submit(jobs)]
+        tokenizer = prepared.data.codec.tokenizer
+        return [
+            rollouts_of(job, sampled, tokenizer, prompt)
+            for job, sampled, prompt in zip(jobs, results, prompts, strict=True)
+        ]
+
+    def extend(self, rollout: Mapping[str, Any], addition: Any) -> dict[str, Any]:
+        """Return the rollout with a tool's or a user's reply appended, as a prompt for the episode's next answer.
+
+        `addition` is a list of messages, or text or token ids that are appended as they are. Its tokens are not
+        trained. The rollout's own tokens are kept, and never decoded and tokenised again.
+        """
+        return extended(rollout, addition, self._encoder)
+
+    @functools.cached_property
+    def _encoder(self) -> PromptEncoder:
+        prepared = self._requests.prepared
+        return PromptEncoder(prepared.data.codec, prepared.config.vocab_size)
+
+    @functools.cached_property
+    def _ends(self) -> list[int]:
+        prepared = self._requests.prepared
+        codec = prepared.data.codec
+        return [*end_tokens_of(prepared.tokenizer_files(), codec), *prepared.source.end_tokens(codec, ())]
 
     def score(
         self, rows: Iterable[Any], *, initial: bool = False, temperature: float | None = None
@@ -152,13 +219,15 @@ class Trainer:
         temperature = self._requests.prepared.objective.temperature if temperature is None else temperature
         if not 0 < temperature < math.inf:
             raise InputError(f"the temperature is {temperature}; make it a positive number")
-        read = self._read(rows, None)
+        read = checked_rows(rows, self._requests, None)
         if len(split := np.flatnonzero(np.diff(read.rows.rows) == 0)):
             raise InputError(
                 f"row {read.rows.rows[split[0]]}: the chat template makes several documents of this conversation; "
                 "give its input_ids"
             )
-        scores = self._ask(ScoreRequest(read.rows.to_be_scored(every_token=True), temperature, initial))
+        queue = self._requests.sampling
+        with queue.turn(None) if initial or queue.has_shared_samplers else contextlib.nullcontext():
+            scores = self._ask(ScoreRequest(read.rows.to_be_scored(every_token=True), temperature, initial))
         padded = zip(read.rows.by_document(scores), read.padding, strict=True)
         return [np.pad(each, padding).tolist() for each, padding in padded]
 
@@ -178,30 +247,29 @@ class Trainer:
             refuse_what_no_adapter_holds(self._requests.prepared.config, Location.of(self._dir))
         return live_weights(self._requests, self.iteration, adapter, precision)
 
-    def _read(self, rows: Iterable[Any], objective: ObjectiveCode | None) -> ParsedRows:
-        prepared = self._requests.prepared
-        read = read_rows(rows, prepared.data.codec, objective)
-        seq_len = prepared.data.plan.phase(self._requests.iteration + 1).seq_len
-        vocab_size = prepared.scorer.vocab_size if objective and prepared.scorer else prepared.config.vocab_size
-        if problem := read.rows.problem(seq_len, vocab_size):
-            raise InputError(problem)
-        return read
-
-    def _ask(self, asked: ScoreRequest | ReadWeights) -> Any:
+    def _ask(self, asked: ScoreRequest | PlainTask) -> Any:
         return self._result_of(self._requests.ask(asked))
 
     def _result_of(self, result: Future[Any]) -> Any:
-        if error := result.exception():
-            self._has_raised = True
-            if isinstance(error, RunError | InputError):  # the driver's frames would only hide the message
+        with self._showing_only_the_message():
+            return result.result()
+
+    @contextlib.contextmanager
+    def _showing_only_the_message(self) -> Iterator[None]:
+        """Note that the user has seen the run's error, and drop the driver's frames, which would only hide it."""
+        try:
+            yield
+        except Exception as error:
+            self._has_raised |= self._requests.has_failed
+            if isinstance(error, RunError | InputError):
                 raise error.with_traceback(None) from error.__cause__
-        return result.result()
+            raise
 
 
 def _without_sources(recipe: Recipe) -> Recipe:
     if not recipe.data.sources:
         return recipe
-    unused: dict[str, Any] = {"data.sources": []}
+    unused: dict[str, Any] = {"data.sources": []} | ({"rollouts": None} if recipe.rollouts else {})
     if recipe.data.validation and not isinstance(recipe.data.validation, tuple):
         unused["data.validation"] = 0
     unused |= {f"train.{key}": None for key in ("tokens", "epochs") if getattr(recipe.train, key)}

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from packtrain.metrics.fields import task_scores
+from packtrain.metrics.fields import step_metrics, task_scores
 from packtrain.metrics.records import Record
 from packtrain.recipe.recipe import Recipe
 from packtrain.storage.location import Location
@@ -38,6 +38,8 @@ def _point(record: Record) -> Point:
         for part, fields in parts.items():
             name = _as_a_name(part)
             values |= {f"{kind}/{name}/{key}": float(value) for key, value in fields.items() if value is not None}
+    given = ((name, value) for name, value in step_metrics(record).items() if value is not None)
+    values |= {"/".join(["metrics", *map(_as_a_name, filter(None, name.split("/")))]): value for name, value in given}
     return Point(record["iteration"], values.pop("time"), values)
 
 

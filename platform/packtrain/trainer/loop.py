@@ -122,7 +122,7 @@ class TrainingLoop:
         self._saving.between_iterations(self._rank.progress, self._votes)
 
     def save_now(self) -> None:
-        """Write a checkpoint of the last iteration, unless there is one, and wait until this rank's shard is written."""
+        """Write a checkpoint of the last iteration, unless there is one, and wait for this rank's shard of it."""
         self._vote_between_iterations()
         if self.saver.last_checkpoint < self._rank.progress.iteration:
             self.saver.save(self._rank.progress, checkpoint=True)

@@ -125,7 +125,7 @@ def _encoded(key: str, task: Task, encoder: Encoder, cache: Path) -> EncodedTask
     unused = set[str]()
     for place, item, answer, unused_fields in items_of(key, task, cache, encoder.codec.defaults_version):
         with naming(place):
-            queries += encoder.queries(item, task.chat, len(characters))
+            queries += encoder.queries(item, bool(task.chat), len(characters))
         answers.append(answer)
         characters += (max(len(item.ending or choice), 1) for choice in item.choices)
         ends.append(len(characters))
@@ -145,7 +145,8 @@ def _encoded(key: str, task: Task, encoder: Encoder, cache: Path) -> EncodedTask
 def encode_questions(
     section: Evaluation, encoder: Encoder, cache: Path, has_a_template: bool, end_tokens: Sequence[int]
 ) -> Questions:
-    tasks = tuple(_encoded(f"evaluation.tasks.{n}", task, encoder, cache) for n, task in enumerate(section.tasks))
+    scored = ((number, task) for number, task in enumerate(section.tasks) if not task.score)
+    tasks = tuple(_encoded(f"evaluation.tasks.{number}", task, encoder, cache) for number, task in scored)
     prompts = []
     for number, text in enumerate(section.prompts):
         with naming(f"evaluation.prompts.{number}"):

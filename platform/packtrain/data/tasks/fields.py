@@ -44,6 +44,9 @@ class TaskRecord:
     def take(self, key: str | None) -> Any:
         return self._values.pop(key or "", None)
 
+    def replace(self, key: str, value: Any) -> None:
+        self._values[key] = value
+
     def text(self, key: str) -> str:
         if key not in self and key in self.spellings and key not in ("answer", "answerkey", "label", "gold"):
             raise BadItem(f"the field {self.spellings[key]} is empty; give it some text")

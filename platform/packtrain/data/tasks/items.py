@@ -110,8 +110,7 @@ def _generic_item(record: TaskRecord) -> TaskItem:
     if _WORKED_SOLUTION.search(answer):
         raise BadItem(
             "the answer is a worked solution with its result after ####, as in GSM8K. Its accuracy needs a generated "
-            "solution, and a task only scores a given text. Use lm-evaluation-harness on an export, or give the file "
-            "to `packtrain eval MODEL FILE` for the loss of its solutions"
+            "solution, so give the task `score: final_number`, or add `--score final_number` to `packtrain eval`"
         )
     return TaskItem(prompt, [answer], {}, is_published=False)
 

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import json
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
+
+from packtrain.plugins.graders import GraderCode
 
 
 class Query(NamedTuple):
@@ -63,15 +67,60 @@ class EncodedTask:
         return {**figures, "items": count}, chosen
 
 
+class GradedPrompt(NamedTuple):
+    """A prompt whose answer a function grades."""
+
+    place: str  # its file and line, for a message
+    record: dict[str, Any]  # as the function gets it
+    ids: np.ndarray
+    digest: bytes  # of the record and the ids
+
+    @classmethod
+    def of(cls, place: str, record: dict[str, Any], ids: Sequence[int]) -> GradedPrompt:
+        tokens = np.array(ids, np.int32)
+        written = json.dumps(sorted((str(name), value) for name, value in record.items()), default=repr)
+        return cls(place, record, tokens, xxhash.xxh3_128_digest(tokens.tobytes() + written.encode()))
+
+
+@dataclass(frozen=True, eq=False)
+class GeneratedTask:
+    """A task whose prompts the model answers greedily."""
+
+    name: str
+    prompts: tuple[GradedPrompt, ...]
+    grader: GraderCode
+    max_tokens: int
+    stop: tuple[str, ...]
+    timeout: float  # seconds, for one call of the grader
+
+    @property
+    def digest(self) -> str:
+        """A hash of what is asked, and of how it is graded."""
+        how = repr((self.grader.name, self.grader.digest, self.max_tokens, self.stop)).encode()
+        return xxhash.xxh3_64_hexdigest(how + b"".join(each.digest for each in self.prompts))
+
+    def results(self, scores: np.ndarray, cut_off: int) -> dict[str, Any]:
+        """Return the task's fields of a metrics record. Its accuracy is the mean score, whatever the scores' range."""
+        figures = dict.fromkeys(("accuracy", "accuracy_norm"), float(scores.mean()))
+        return {**figures, "answer_loss": None, "items": len(scores), "cut_off_share": cut_off / len(scores)}
+
+
 @dataclass(frozen=True)
 class Questions:
     tasks: tuple[EncodedTask, ...] = ()
     prompts: tuple[tuple[int, ...], ...] = ()
     max_tokens: int = 0
     end_tokens: frozenset[int] = frozenset()
+    generated: tuple[GeneratedTask, ...] = ()
+    tokenizer: str = ""  # the content of tokenizer.json, if anything is generated
 
     def __bool__(self) -> bool:
-        return bool(self.tasks or self.prompts)
+        return bool(self.tasks or self.prompts or self.generated)
+
+    def digests(self, name: str) -> list[str]:
+        """Return the hash of the task with this name, in a list that is empty if there is no such task."""
+        scored = [task.digest for task in self.tasks if task.name == name]
+        return scored + [task.digest for task in self.generated if task.name == name]
 
     def notes(self) -> list[str]:
         """Name the fields of each task that are not part of its questions."""

@@ -29,6 +29,8 @@ class Headline:
         self._work_through = data.plan.positions_through
         self._last = data.iterations
         self._knows_its_work = bool(data.corpora)  # without a corpus, the ranks do not set the run's pace
+        self._waits_for_samplers = bool(data.corpora) and not data.all_corpora
+        self._last_time: float | None = None
         self._pace = 0.0
 
     def add(self, record: Record) -> None:
@@ -40,7 +42,11 @@ class Headline:
         fields["tasks"] = task_scores(record) or fields["tasks"]
         if record["tokens"]:
             done = self._work_through(iteration)
-            pace = record["iteration_ms"] / 1000 / max(done - self._work_through(iteration - 1), 1)
+            seconds = record["iteration_ms"] / 1000
+            if self._waits_for_samplers:
+                seconds = max(seconds, record["time"] - (self._last_time or record["time"]))
+                self._last_time = record["time"]
+            pace = seconds / max(done - self._work_through(iteration - 1), 1)
             self._pace += (pace - self._pace) * (_SMOOTHING if self._pace else 1)
             fields |= {key: record[key] for key in ("loss", "tokens_per_s")}
             if self._knows_its_work:

@@ -37,19 +37,24 @@ def read_columns(metrics: Location) -> pa.Table:
 
 
 def column_blocks(
-    metrics: Location, sources: Sequence[str] = (), tasks: Sequence[str] = ()
+    metrics: Location, sources: Sequence[str] = (), tasks: Sequence[str] = (), step_metrics: Sequence[str] = ()
 ) -> Iterator[dict[str, np.ndarray]]:
     """Yield the metrics records as columns, a few megabytes at a time, with NaN where a record has no value.
 
-    The fields of these named sources and tasks come too, each under `part_column`.
+    The fields of these named sources and tasks come too, each under `part_column`. So do these metrics of
+    `Trainer.step`, each as `metrics/NAME`.
     """
     schema = with_parts = _schema(metrics)
     parts = {"sources": sources, "tasks": tasks}
     for kind in (kind for kind, names in parts.items() if names):
         of_each = pa.struct([(key, pa.float64()) for key in OF_A_PART[kind]])
         with_parts = with_parts.append(pa.field(kind, pa.struct([(name, of_each) for name in parts[kind]])))
+    if step_metrics:
+        with_parts = with_parts.append(pa.field("metrics", pa.struct([(name, pa.float64()) for name in step_metrics])))
     for table in (_parse(block, with_parts) for block in _blocks(metrics)):
         columns = {key: table[key].to_numpy().astype(float) for key in schema.names if key != "skipped"}
+        for number, name in enumerate(step_metrics):
+            columns[f"metrics/{name}"] = pyarrow.compute.struct_field(table["metrics"], [number]).to_numpy()
         for kind, names in parts.items():
             for (number, name), (at, key) in itertools.product(enumerate(names), enumerate(OF_A_PART[kind])):
                 columns[part_column(kind, name, key)] = pyarrow.compute.struct_field(

@@ -81,6 +81,7 @@ class StoredStepLog:
     def __init__(self, folder: RunFolder, prepared: PreparedRun, checkpoint: int, writer: Writer) -> None:
         self._recipe = recipe = prepared.recipe
         self._is_open_ended = prepared.source.is_open_ended
+        self._makes_new_steps = prepared.source.makes_new_steps
         self._length = prepared.data.length
         self._store = StepStore(folder.location)
         self._writer = writer
@@ -101,12 +102,12 @@ class StoredStepLog:
             self._replayed.require_from(self.counted + 1)
             if self._replayed.index.identity["model.tokenizer"] != prepared.identity["model.tokenizer"]:
                 raise InputError(f"data.replay: {self._replayed.run} had another tokenizer; use a model with that one")
-        elif not (self._is_open_ended or self.counted):
+        elif not (self._makes_new_steps or self.counted):
             raise no_steps(recipe)
         index = self._stored.index
         first = index.first if index and index.last == self.counted else self.counted + 1
         self._index = StepIndex(first, self.counted, prepared.identity)  # as the writer's thread has stored it
-        self.last_step = ENDLESS if self._is_open_ended else max(self.counted, self.to_replay)
+        self.last_step = ENDLESS if self._makes_new_steps else max(self.counted, self.to_replay)
 
     def open(self) -> None:
         self._store.write_index(self._index)
@@ -129,7 +130,8 @@ class StoredStepLog:
 
         A run's own later steps would only diverge again. A replay's belong to another run, and stay.
         """
-        return None if self._recipe.data.replay else min(max(last_good, branch_point(self._recipe)), self.counted)
+        is_replayed = last_good < self.to_replay if self._makes_new_steps else self._recipe.data.replay
+        return None if is_replayed else min(max(last_good, branch_point(self._recipe)), self.counted)
 
     def rows(self, step: int) -> StepRows:
         """Return a step's rows, perhaps after waiting for the storage. A replayed step is copied into this run."""

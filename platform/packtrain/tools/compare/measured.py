@@ -232,10 +232,10 @@ def measure_run(name: str, folder: RunFolder) -> Measured:
 
 
 def iteration_blocks(
-    folder: RunFolder, sources: Sequence[str] = (), tasks: Sequence[str] = ()
+    folder: RunFolder, sources: Sequence[str] = (), tasks: Sequence[str] = (), step_metrics: Sequence[str] = ()
 ) -> Iterator[dict[str, np.ndarray]]:
     block = None
-    for block in column_blocks(folder.metrics, sources, tasks):
+    for block in column_blocks(folder.metrics, sources, tasks, step_metrics):
         yield block
     if block is None:
         raise InputError(f"{folder.location} has no iterations yet; let it train a few first")

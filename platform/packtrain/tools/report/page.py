@@ -36,7 +36,12 @@ _TITLES = {
     "tokens_per_s_per_device": "Tokens/s for each device",
     "world_size": "Devices",
 }
-_EXPERT_TITLES = {
+_FURTHER_TITLES = {
+    "reward": "Mean reward",
+    "answer_tokens": "Mean length of an answer, in tokens",
+    "cut_off_share": "Share of the answers that were cut off",
+    "no_signal_share": "Share of the groups whose rewards are all equal",
+    "staleness": "Steps by which the samplers' weights were behind",
     "balance_loss": "Balancing loss",
     "max_expert_load": "The busiest expert's load, against the mean",
     "all_to_all_ms": "Waiting for the all-to-all, ms",
@@ -94,12 +99,13 @@ def _coloured(runs: Mapping[str, RunData]) -> Iterator[tuple[str, RunData, str]]
 
 def _curves(runs: Mapping[str, RunData]) -> Iterator[Chart]:
     extra_titles = {
-        key: _EXPERT_TITLES.get(key) or key.replace("_", " ").capitalize()
+        key: _FURTHER_TITLES.get(key) or key.removeprefix("metrics/").replace("_", " ").capitalize()
         for run in runs.values()
         for key in run.curves
         if key not in _TITLES
     }
-    for key, title in (_TITLES | extra_titles).items():
+    first = {key: title for key, title in extra_titles.items() if key in ("reward", "metrics/reward")}
+    for key, title in (first | _TITLES | extra_titles).items():
         traces = [
             _line(name, curve, colour, "hv" if key == "world_size" else "linear")
             for name, run, colour in _coloured(runs)

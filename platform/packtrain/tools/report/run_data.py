@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from packtrain.layout.ranks import Layout
-from packtrain.metrics.fields import EXPERT_TOKENS_EVERY, FIELDS, OF_EXPERTS, TIMERS
+from packtrain.metrics.fields import EXPERT_TOKENS_EVERY, FIELDS, OF_EXPERTS, TIMERS, step_metrics
 from packtrain.metrics.rank_figures import ranks_of
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.records.device_time import format_hours
@@ -24,6 +24,7 @@ MOST_MARKS = 300
 CURVES = ("loss", "validation_loss", "lr", "grad_norm", "tokens_per_s", "tokens_per_s_per_device", "world_size")
 _RANK_ITERATIONS = 50
 _COMPLETIONS_SHOWN = 3
+_METRIC_ITERATIONS = 1000  # the last so many records name the metrics of `Trainer.step` that get a chart
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class RunData:
     settings: dict[str, Any]
     experts: ExpertLoad | None
     completions: list[dict[str, Any]]  # the events of the first validation and of the latest few
+    rollouts: list[dict[str, Any]]  # likewise, the events that show some rollouts
 
 
 def thinned(values: np.ndarray, places: np.ndarray | None = None, buckets: int = BUCKETS) -> np.ndarray:
@@ -100,7 +102,8 @@ class _History:
         np.maximum.at(self.last_times, drivers[drivers >= 0], times[drivers >= 0])
         for key, values in column.items():
             if key in (*CURVES, *OF_EXPERTS) or key not in FIELDS:
-                shown = self.sums[key] + np.nancumsum(values) if key.endswith("/tokens") else values
+                is_a_count = key.startswith("sources/") and key.endswith("/tokens")
+                shown = self.sums[key] + np.nancumsum(values) if is_a_count else values
                 points = np.hstack([self.points.get(key, np.zeros((3, 0))), [tokens, iterations, shown]])
                 is_many = points.shape[1] > 32 * BUCKETS
                 self.points[key] = points[:, thinned(points[2], points[1], 4 * BUCKETS)] if is_many else points
@@ -122,14 +125,16 @@ def load(folder: RunFolder) -> RunData:
     history = _History(branch, [at for _, at, _ in incidents], starts)
     stored = folder.read_summary() or {}
     tasks = stored.get("tasks") or {}
-    for block in iteration_blocks(folder, names, list(tasks)):
+    recent = last_lines(folder.metrics, _METRIC_ITERATIONS)
+    own_metrics = list(dict.fromkeys(name for record in recent for name in step_metrics(record)))
+    for block in iteration_blocks(folder, names, list(tasks), own_metrics):
         history.add(block)
     column = history.sampled.columns
     parts = {
         kind: {name: {key: history.curve(part_column(kind, name, key)) for key in OF_A_PART[kind]} for name in each}
         for kind, each in (("sources", names), ("tasks", tasks))
     }
-    curves = {key: history.curve(key) for key in history.points if "/" not in key}
+    curves = {key: history.curve(key) for key in history.points if "/" not in key or key.startswith("metrics/")}
     marks = [Mark(tokens, *each) for tokens, each in zip(history.incident_tokens.tolist(), incidents, strict=True)]
     if "parent" in branch:
         marks.insert(0, Mark(branch["tokens"], "branch", branch["iteration"], f"from {branch['parent']}"))
@@ -148,6 +153,8 @@ def load(folder: RunFolder) -> RunData:
         "faults": str(sum(mark.kind == "fault" for mark in marks)),
         "resizes": str(sum(mark.kind == "resize" for mark in marks)),
     }
+    if (rewards := curves.get("reward")) and rewards.values:
+        summary["last reward"] = f"{rewards.values[-1]:.4g}"
     if "device_hours" in stored:  # earlier releases did not count them
         summary["device-hours"] = format_hours(stored["device_hours"])
         summary["of those lost"] = format_hours(stored["lost_device_hours"])
@@ -161,15 +168,25 @@ def load(folder: RunFolder) -> RunData:
     phases = {timer: history.sums[f"{timer}_ms"] / 1000 for timer in TIMERS}
     shown = marks[:: -(-len(marks) // MOST_MARKS) or 1]
     described = read_environment(folder), read_settings(folder)
-    completions = _completions(events, history.iteration)
+    completions, rollouts = (_first_and_latest(events, kind, history.iteration) for kind in ("completions", "rollouts"))
     return RunData(
-        curves, parts, shown, phases, wall, _ranks(folder), summary, *described, _expert_load(folder), completions
+        curves,
+        parts,
+        shown,
+        phases,
+        wall,
+        _ranks(folder),
+        summary,
+        *described,
+        _expert_load(folder),
+        completions,
+        rollouts,
     )
 
 
-def _completions(events: list[dict[str, Any]], last: int) -> list[dict[str, Any]]:
-    """Return the first and the latest completions events. An iteration that was trained again has its later one."""
-    latest = {event["iteration"]: event for event in events if event["event"] == "completions"}
+def _first_and_latest(events: list[dict[str, Any]], kind: str, last: int) -> list[dict[str, Any]]:
+    """Return the first and the latest events of a kind. An iteration that was trained again has its later one."""
+    latest = {event["iteration"]: event for event in events if event["event"] == kind}
     iterations = sorted(each for each in latest if each <= last)
     return [latest[each] for each in dict.fromkeys([*iterations[:1], *iterations[-_COMPLETIONS_SHOWN:]])]
 
@@ -190,6 +207,8 @@ def _incidents(events: list[dict[str, Any]]) -> list[tuple[str, int, str]]:
         iteration = event.get("iteration") or iteration
         if event["event"] == "fault":
             found.append(("fault", iteration, str(event.get("cause"))))
+        elif event["event"] == "sampler_lost":
+            found.append(("fault", iteration, f"sampler {event['sampler']}: {event['cause']}"))
         elif event["event"] == "phase":
             found.append(("phase", iteration, ", ".join(f"{key}={value}" for key, value in event["changes"].items())))
         elif event["event"] == "spike":

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from packtrain.checkpoint.export import ReadBox
 from packtrain.data.tasks.questions import EncodedTask, Query
-from packtrain.node.launch import LayoutPlan
+from packtrain.node.launch import LayoutPlan, RankSpec
+from packtrain.node.link import Link
 from packtrain.trainer.communication.mesh import Mesh
+from packtrain.trainer.evaluation.generating import Answerer
 from packtrain.trainer.step.feed import local_share, replica_micro_batches
 from packtrain.trainer.step.pipeline import PipelineStage
 from packtrain_models.batch import TokenBatch
@@ -30,15 +33,26 @@ class TaskScorer:
         self._stage = stage
         self._iteration = iteration
 
-    def fields(self) -> dict[str, Any]:
-        """Return the tasks' and prompts' fields of the metrics record. The driver decodes the completions."""
-        questions = self._plan.run.questions
-        fields: dict[str, Any] = {}
-        if questions.tasks:
-            fields["tasks"] = {task.name: task.results(self.scores(task))[0] for task in questions.tasks}
-        if questions.prompts:
-            fields["completions"] = [{"token_ids": ids} for ids in self._completions()]
-        return fields
+    def fields(
+        self, spec: RankSpec, link: Link, trained: Callable[[], ReadBox], by_item: bool = False
+    ) -> dict[str, Any]:
+        """Return the tasks' and prompts' fields of the metrics record. The driver decodes the completions.
+
+        `trained` returns a reader of the weights that train. With `by_item`, each task has its items' answers too.
+        """
+        run = self._plan.run
+        questions = run.questions
+        tasks = {}
+        completions: list[list[int]] = []
+        for task in questions.tasks:
+            figures, chosen = task.results(self.scores(task))
+            tasks[task.name] = figures | ({"chosen": chosen} if by_item else {})
+        if questions.generated or questions.prompts:
+            answerer = Answerer(run, spec, self._mesh, link, trained(), self._likeliest_tokens)
+            generated, completions = answerer.results(by_item)
+            tasks |= generated
+        fields = {"tasks": tasks, "completions": [{"token_ids": ids} for ids in completions]}
+        return {name: value for name, value in fields.items() if value}
 
     def scores(self, task: EncodedTask) -> np.ndarray:
         """Return [choices, 3] for `EncodedTask.results`.
@@ -53,25 +67,13 @@ class TaskScorer:
             totals[choices, 2] = (candidates != scores[:, :1]).sum(0)
         return self._sum_over_ranks(totals)
 
-    def _completions(self) -> list[list[int]]:
-        """Complete the prompts greedily.
-
-        Each token takes a pass over all that came before it, so that no layer needs a cache of keys.
-        """
-        questions = self._plan.run.questions
-        completions: list[list[int]] = [[] for _ in questions.prompts]
-        unfinished = list(range(len(completions)))
+    def _likeliest_tokens(self, sequences: Sequence[Sequence[int]]) -> list[int]:
+        """Return the likeliest token after each sequence, from a pass over all of its tokens."""
         no_candidates = np.zeros((1, 1), np.int32)
-        for _ in range(questions.max_tokens):
-            queries = [Query(np.array([*questions.prompts[n], *completions[n]]), no_candidates) for n in unfinished]
-            likeliest = np.zeros(len(queries))
-            for number, scores in self._scored(queries):
-                likeliest[number] = scores[0, 0]
-            for number, token in zip(unfinished, self._sum_over_ranks(likeliest), strict=True):
-                completions[number].append(int(token))
-            if not (unfinished := [n for n in unfinished if completions[n][-1] not in questions.end_tokens]):
-                break
-        return completions
+        likeliest = np.zeros(len(sequences))
+        for number, scores in self._scored([Query(np.array(each), no_candidates) for each in sequences]):
+            likeliest[number] = scores[0, 0]
+        return self._sum_over_ranks(likeliest).astype(int).tolist()
 
     def _sum_over_ranks(self, local: np.ndarray) -> np.ndarray:
         mesh = self._mesh

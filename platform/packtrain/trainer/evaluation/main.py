@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import torch
 
+from packtrain.checkpoint.export import ReadBox
 from packtrain.checkpoint.shards import StateReader
 from packtrain.checkpoint.state import SavedState
+from packtrain.model.exported import reader_of
 from packtrain.node.launch import Launch, RankSpec
 from packtrain.node.link import Link
 from packtrain.node.messages import Done
@@ -50,8 +52,14 @@ def evaluate(link: Link, launch: Launch, spec: RankSpec) -> None:
         means = stage.losses.means(mesh.clock.read(mesh.context.sum_(stage.score(work.batches))))
         if mesh.reports_for_replica:
             link.send((means.values["loss"] * means.weight, means.weight))
-    for task in plan.run.questions.tasks:
-        figures, chosen = task.results(TaskScorer(plan, mesh, stage, 1).scores(task))
-        if mesh.rank == 0:
-            link.send({task.name: figures | {"chosen": chosen}})
+
+    def trained() -> ReadBox:
+        run = plan.run
+        if restore:
+            return StateReader(restore).read
+        return reader_of(run.config, run.recipe.seed, spec.weights_folder, spec.adapter_folder)
+
+    fields = TaskScorer(plan, mesh, stage, 1).fields(spec, link, trained, by_item=True)
+    if mesh.rank == 0:
+        link.send(fields.get("tasks", {}))
     link.send(Done(0))

@@ -4,13 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 from collections import defaultdict, deque
 
 import numpy as np
 import torch
 
 from packtrain.data.steps.rows import StepRows
-from packtrain.node.calls import RankAnswer, RankCall, ReadWeights, ScoreRows, TrainOn, WeightValues
+from packtrain.node.calls import (
+    OfferWeights,
+    PlainTask,
+    RankAnswer,
+    RankCall,
+    ReadWeights,
+    SaveCheckpoint,
+    ScoreRows,
+    TrainOn,
+    WeightOffer,
+    WeightValues,
+)
+from packtrain.sampling.weight_stream import WeightServer
 from packtrain.trainer.kernel_trials import DTYPES
 from packtrain.trainer.loop import PendingStep, TrainingLoop
 from packtrain.trainer.saving.rank_state import StateView
@@ -29,10 +42,12 @@ _USUAL_GROWTH = 1.5
 
 
 class CallServer:
-    """Reads the steps that come from the driver. While it waits for one, it scores rows and reads weights."""
+    """Reads the steps that come from the driver. While it waits for one, it answers the driver's other calls."""
 
     def __init__(self, rank: Rank, loop: TrainingLoop) -> None:
         self._rank = rank
+        self._loop = loop
+        self._weight_server: WeightServer | None = None
         self._initial_model = InitialModel(rank, loop.saver)
         self._scoring = None
         if (scoring := rank.plan.scoring) and not scoring.scorer.is_stored_with_steps:
@@ -57,12 +72,25 @@ class CallServer:
             if not isinstance(call, RankCall):
                 return None
             task = call.task()
+            if self._weight_server and (isinstance(task, TrainOn) or (isinstance(task, ScoreRows) and task.initial)):
+                self._weight_server.withdraw()
             if isinstance(task, TrainOn):
                 return self._pending_step(task)
             if not self._recent_sizes:
                 link.activity = "scoring"
-            value = self._score(task) if isinstance(task, ScoreRows) else self._read_weights(task)
-            link.send(RankAnswer(call.number, rank.mesh.rank, rank.progress.iteration, value))
+            link.send(RankAnswer(call.number, rank.mesh.rank, rank.progress.iteration, self._answer(task)))
+
+    def _answer(self, task: ScoreRows | PlainTask) -> object:
+        match task:
+            case ScoreRows():
+                return self._score(task)
+            case ReadWeights():
+                return self._read_weights(task)
+            case OfferWeights():
+                return self._offer_weights(task)
+            case SaveCheckpoint():
+                self._loop.save_now()
+                return None
 
     def _is_usual(self, tokens: int) -> bool:
         """Return whether the watchdog's patience, which follows the last iterations, suits a micro-batch this large."""
@@ -79,7 +107,8 @@ class CallServer:
             return self._work([task.to_check], task.global_size, iteration).batches[0]
 
         micro_batches = [] if is_skipped else task.micro_batches
-        return PendingStep(functools.partial(self._work, micro_batches, task.global_size, iteration), batch_to_check)
+        load = functools.partial(self._work, micro_batches, task.global_size, iteration)
+        return PendingStep(load, batch_to_check, task.settings)
 
     def _work(self, micro_batches: list[StepRows], global_size: int, iteration: int) -> Work:
         batches = [batch_of(rows, self._rank.plan) for rows in micro_batches]
@@ -105,6 +134,25 @@ class CallServer:
             shares = self._local_shares(batches, rank.progress.iteration + 1, keeps_full_batch=True)
             scores = list(stage.forward(shares, functools.partial(target_log_probs, temperature=task.temperature)))
         return torch.cat(scores).cpu().numpy() if rank.mesh.reports_for_replica else None
+
+    def _offer_weights(self, task: OfferWeights) -> WeightOffer:
+        """Let samplers read the slices that this rank would save, until the next step."""
+        rank = self._rank
+        if self._weight_server is None:
+            shares = {
+                view.slice: view.tensors["weight"].detach() for view in self._loop.views if "weight" in view.tensors
+            }
+            self._weight_server = WeightServer(shares, rank.spec.store)
+            rank.link.until_closed.callback(self._weight_server.close)
+        gpu = None
+        if rank.mesh.on_gpu:
+            torch.cuda.synchronize()  # the server's threads read on another stream than the one that updates
+            if task.frees_memory:
+                torch.cuda.empty_cache()
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            gpu = visible.split(",")[rank.spec.device_index] if visible else str(rank.spec.device_index)
+        self._weight_server.offer(rank.progress.iteration)
+        return WeightOffer(self._weight_server.address, self._weight_server.password, rank.spec.node, gpu)
 
     def _read_weights(self, task: ReadWeights) -> list[WeightValues]:
         """Return the parts of the wanted slices that this rank would save."""

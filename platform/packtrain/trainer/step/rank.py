@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from packtrain.checkpoint.export import ReadBox
 from packtrain.checkpoint.state import Progress, SavedState
 from packtrain.layout.gpus import rated_flops
 from packtrain.metrics.records import RankRecord, source_fields, source_validation_fields, validation_fields
@@ -23,7 +24,9 @@ from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.engine.engine import Engine
 from packtrain.trainer.engine.shard_model import model_builder
 from packtrain.trainer.evaluation.examiner import TaskScorer
+from packtrain.trainer.evaluation.generating import gathering_reader
 from packtrain.trainer.saving.loading import StateLoader
+from packtrain.trainer.saving.rank_state import views_to_save
 from packtrain.trainer.step import spikes
 from packtrain.trainer.step.balance import Balance, RoutingTotals
 from packtrain.trainer.step.feed import Feed, Work
@@ -190,12 +193,18 @@ class Rank:
             shared = shared | validation_fields(means.values, means.tokens, self.stage.losses.cross_entropy)
             shared |= {"validation_pairs": means.pairs} if run.objective.pairs else {}
             shared |= source_validation_fields(shared, means.by_source)
-        answers = TaskScorer(self.plan, self.mesh, self.stage, iteration).fields()
+        answers = TaskScorer(self.plan, self.mesh, self.stage, iteration).fields(
+            self.spec, self.link, self._weight_reader
+        )
         self.clock.restart()
         tasks = answers.get("tasks", {})
         scored_on = run.scored_on.get(run.data.phase(iteration).start)
         self.progress = validated(self.progress, shared.get("validation_loss"), tasks, run.recipe.checkpoint, scored_on)
         return replace(record, shared=shared | answers)
+
+    def _weight_reader(self) -> ReadBox:
+        self.engine.updater.wait_for_weights()
+        return gathering_reader(views_to_save(self.engine), self.mesh)
 
     def _record(self, work: Work, **shared: Any) -> RankRecord:
         run = self.run

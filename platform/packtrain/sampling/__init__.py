@@ -1,0 +1,1 @@
+"""Generating answers with the weights that the ranks hold, and grading them. Nothing here imports Ray."""
