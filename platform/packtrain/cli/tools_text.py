@@ -108,11 +108,30 @@ def layouts(result: dict[str, Any], top: int) -> str:
     parts = [f"The longest sample that fits has {result['longest']:,} tokens."] if "longest" in result else []
     if teacher := result.get("teacher"):
         parts += [_teacher(teacher), ""]
+    if samplers := result.get("samplers"):
+        parts += [_samplers(samplers), ""]
     parts.append(_layouts(result, top))
     for each in result.get("later", ()):
         heading = f"From iteration {each['start']:,}, a phase has a layout of its own. Below, that is iteration 1."
         parts += ["", heading, _layouts(each, top)]
     return "\n".join(parts)
+
+
+def _samplers(samplers: dict[str, Any]) -> str:
+    count = " to ".join(map(str, dict.fromkeys(samplers["replicas"])))
+    where = (
+        f"Samplers: {count}, each on {samplers['tensor']} of the devices; the layouts below are for the other devices."
+    )
+    room = (
+        f"{samplers['cache_bytes'] / _GIB:.1f} GiB are left for its KV cache, which holds "
+        f"{samplers['rollouts_at_once']:,} rollouts of full length."
+    )
+    fix = "It does not fit; raise sampler.tensor, with vLLM" + ", or give it devices of its own" * samplers["shared"]
+    return (
+        f"{'The samplers take turns with the ranks on their devices.' if samplers['shared'] else where}\n"
+        f"A sampler holds {samplers['weight_bytes'] / _GIB:.1f} GiB of weights, and reads "
+        f"{samplers['update_bytes'] / _GIB:.2f} GiB from the ranks after a step. {room if samplers['fits'] else f'{fix}.'}"
+    )
 
 
 def _teacher(teacher: dict[str, Any]) -> str:

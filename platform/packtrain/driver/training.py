@@ -21,7 +21,6 @@ from packtrain.metrics.records import Record
 from packtrain.node.launch import TRAIN
 from packtrain.preparation.prepared_run import PreparedRun, prepare_with_bar
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sampling import Sampler
 from packtrain.recipe.sections import Parallel
 from packtrain.runs.commits.branching import with_parent_pinned
 from packtrain.runs.commits.pinning import known_weights, with_models_pinned
@@ -112,9 +111,8 @@ def _sampling(recorder: Recorder, requests: Requests, connection: Connection) ->
                     f"rollouts: up to iteration {steps.to_replay}, those that {recipe.data.replay} stored"
                 )
             has_rollouts_to_make = bool(recipe.rollouts) and max(steps.counted, steps.to_replay) < prepared.data.length
-            starts_at_once = (
-                has_rollouts_to_make and not steps.to_replay if recipe.rollouts else recipe.sampler != Sampler()
-            )
+            is_replaying = steps.to_replay > steps.counted
+            starts_at_once = has_rollouts_to_make and not is_replaying if recipe.rollouts else recipe.has_samplers
             samplers = stack.enter_context(SamplerFleet(recorder, requests, connection.embedded, starts_at_once))
             if has_rollouts_to_make:
                 stack.enter_context(RolloutLoop(prepared, requests, samplers))

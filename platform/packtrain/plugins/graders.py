@@ -6,6 +6,7 @@ import inspect
 import pickle
 import pkgutil
 import re
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -101,3 +102,8 @@ def load_grader(key: str, name: str, folder: str | None) -> GraderCode:
             "(record, text)`, returning a number"
         ) from None
     return GraderCode(key, name, pickled, Modules.around(name, folder), code_digest(name, folder, function))
+
+
+def arbitrary_reward(record: object, text: str) -> float:
+    """Return a number that differs from text to text. `verify` uses it, so that every group has advantages."""
+    return zlib.crc32(text.encode()) / 2**32

@@ -172,6 +172,11 @@ class Recipe(Section):
             raise _bad_key(("train", "tokens"), "cannot be had with rollouts; use train.iterations or train.epochs")
 
     @property
+    def has_samplers(self) -> bool:
+        """Whether the run starts samplers with its ranks. Any other `Trainer` starts them when it first samples."""
+        return bool(self.rollouts) or (not self.data.sources and self.sampler != Sampler())
+
+    @property
     def full_objective(self) -> ObjectiveSection:
         """The objective's section, with the default that other sections decide: the length that dr_grpo divides by."""
         if self.objective.loss != "dr_grpo" or self.objective.max_tokens:

@@ -7,7 +7,6 @@ computes each distinct prompt once, however many answers it gets. Between the la
 from __future__ import annotations
 
 import functools
-import inspect
 import random
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from tokenizers import Tokenizer
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import Cache, GenerationConfig
 from transformers.initialization import no_init_weights
 
 from packtrain.checkpoint.export import DTYPES
@@ -63,11 +62,13 @@ class TransformersEngine:
             registered()
         # torch's fused attention has no cap on the scores, and Transformers would leave the cap out.
         options = {"attn_implementation": "eager"} if model.described.get("attn_logit_softcapping") else {}
+        # torch's grouped product needs rows of whole multiples of 16 bytes.
+        if any(spec.is_by_expert and any(size % 8 for size in spec.shape[1:]) for spec in model.tensors.values()):
+            options["experts_implementation"] = "eager"
         with no_init_weights():
             self._network = make_model(model.described, device, self._dtype, **options).eval().requires_grad_(False)
         self._network.tie_weights()
         self._network.generation_config = GenerationConfig(do_sample=False, pad_token_id=0, use_cache=True)
-        self._takes_its_cache_back = "past_key_values" in inspect.signature(self._network.forward).parameters
         self._pairs: dict[str, LoraPair] = {}
         for module in keeps_apart:
             self._network.get_submodule(module).register_forward_hook(functools.partial(self._add_lora, module))
@@ -130,7 +131,7 @@ class TransformersEngine:
                 logits_processor=[chooser],
                 stopping_criteria=[chooser.should_pause],
                 return_dict_in_generate=True,
-                **({} if cache is None else {"past_key_values": cache}),
+                **({} if cache is None else {"cache": cache}),
             )
             if not (going_on := [(row, place) for row, place in zip(rows, places, strict=True) if row.room]):
                 return
@@ -140,7 +141,8 @@ class TransformersEngine:
             padding = padding[kept]
             places = list(range(len(rows)))
             steps = min(row.room for row in rows)  # so that no row passes the model's last position
-            if (cache := result.past_key_values if self._takes_its_cache_back else None) is not None:
+            # A model that keeps its state in a form of its own computes the remaining rows' tokens again.
+            if (cache := result.cache if isinstance(result.cache, Cache) else None) is not None:
                 cache.reorder_cache(kept)
 
 

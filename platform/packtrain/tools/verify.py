@@ -29,6 +29,7 @@ from packtrain.model.groups import groups_that_apply
 from packtrain.model.trained import trained_config
 from packtrain.node.host import free_memory
 from packtrain.node.launch import TRAIN
+from packtrain.plugins.graders import arbitrary_reward
 from packtrain.recipe.recipe import Recipe
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.stored_steps import StoredSteps
@@ -93,6 +94,9 @@ def _verify(recipe: Recipe, log: Log, iterations: int, shrink: bool | None, entr
         "batch.global_size": min(recipe.largest_batch, 2 * parallel.replicas[1] * parallel.pipeline + 1),
         "checkpoint": {"every": 1, "keep": iterations, "snapshot_budget": 0},
     }
+    if recipe.rollouts:  # a model that earns one reward throughout would have no gradient to compare
+        common |= {"rollouts.reward": arbitrary_reward, "rollouts.code_path": None}
+        common |= {"sampler": {"engine": "transformers", "shared": True}}
     # An exact run must have the very bits of one rank, unless it has a setting that one rank cannot keep.
     needs_the_bits = recipe.train.exact and parallel.context == 1 and not recipe.memory.offload
     if needs_the_bits:
@@ -113,6 +117,8 @@ def _verify(recipe: Recipe, log: Log, iterations: int, shrink: bool | None, entr
                     recipe.override(common | {"optim.groups": []}), recipe, Path(scratch_model)
                 )
             run_training(recipe.override(common | {"run.dir": str(folders[0].location)}), log, connection, entry=entry)
+            if recipe.rollouts:  # sampling would turn a rounding error into other rollouts
+                alone |= {"data.replay": str(folders[0].location)}
             if Run(str(folders[0].location)).status()["state"] == "finished":
                 run_training(recipe.override(common | alone | {"run.dir": str(folders[1].location)}), log, connection)
         if not all(iterations in folder.checkpoints.iterations() for folder in folders):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from packtrain.errors import InputError
-from packtrain.tools.convert import hf_trainer
+from packtrain.tools.convert import grpo, hf_trainer
 from packtrain.tools.convert.conversion import Conversion, Table, changes_what_is_trained
 
 TABLE = Table(
@@ -83,11 +83,13 @@ def convert_file(it: Conversion, devices: int | None) -> Conversion:
         _adapter(it)
     if it.get("load_in_4bit"):
         hf_trainer.four_bits(it, "load_in_4bit")
-    hf_trainer.objective(it, "rl", it.get("rl"), {None: "lm", "dpo": "dpo"})
+    hf_trainer.objective(it, "rl", it.get("rl"), {None: "lm", "dpo": "dpo", "grpo": "policy"})
     if it.get("dpo_loss_type", "sigmoid") not in ("sigmoid", ["sigmoid"]):
         it.unconverted("dpo_loss_type", "only DPO's own loss is built in; write another as an objective of your own")
     if "ForSequenceClassification" in (model_type := str(it.get("model_type"))) or "ForTokenClassif" in model_type:
         it.unconverted("model_type", "only a language model can be trained, and not a classifier or a reward model")
+    if it.get("rl") == "grpo":
+        grpo.convert_rollouts(it, "trl.")
     _groups(it)
     hf_trainer.template(it, "chat_template_jinja" if "chat_template_jinja" in it else "chat_template")
     if "tokens" in it:
@@ -153,14 +155,16 @@ def _adapter(it: Conversion) -> None:
 
 def _source(it: Conversion, entry: dict[str, Any]) -> dict[str, Any]:
     path = str(entry.pop("path"))
-    kind = str(entry.pop("type", "alpaca"))
+    kind = str(entry.pop("type", "chat_template" if it.get("rl") == "grpo" else "alpaca"))
     is_local = os.path.exists(path) or Path(path).suffix[1:].isalpha() or path.startswith((".", "/")) or "://" in path
     source: dict[str, Any] = {"path" if is_local else "hub": path}
     names = {"field": "field", "split": "split"} | ({} if is_local else {"name": "config", "revision": "revision"})
     source |= {ours: entry.pop(theirs) for theirs, ours in names.items() if theirs in entry}
     if columns := {ours: entry.pop(theirs) for theirs, ours in _COLUMNS.items() if theirs in entry}:
         source["columns"] = columns
-    if not kind.startswith(("chat_template", "completion")):
+    if it.get("rl") == "grpo" and not kind.startswith("chat_template"):
+        it.note("to do", "datasets", f"{path}: {kind[:60]} is not run; apply it, and give each record its prompt")
+    elif not kind.startswith(("chat_template", "completion")):
         text = f"{path}: the model's chat template takes the place of the prompt format {kind[:40]}"
         it.unsupported("datasets", text)
     if masks := [key for key, value in entry.items() if changes_what_is_trained(key, value)]:

@@ -19,6 +19,11 @@ _DECIDING_WHAT_IS_TRAINED = (
     "lora.source",
     "lora.modules_to_save",
     "objective.kind",
+    "objective.clip",
+    "objective.temperature",
+    "rollouts.group",
+    "rollouts.max_tokens",
+    "rollouts.scale_rewards",
     "model.add_tokens",
 )
 

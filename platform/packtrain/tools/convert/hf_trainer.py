@@ -188,16 +188,20 @@ def objective(it: Conversion, name: str, kind: Any, known: dict[Any, str]) -> No
         it.unconverted(name, f"{kind} is not built in; write it as an objective of your own")
     if keys["objective.kind"] == "dpo":
         keys["data.seq_len"] *= 2  # that tool limits the prompt with one answer, and a sample holds both sides
-    else:
+    elif keys["objective.kind"] != "policy":
         keys.pop("objective.beta", None)
-    if keys["objective.kind"] == "dpo" and "lora.source" in keys:
+    if (
+        keys["objective.kind"] in ("dpo", "policy")
+        and "lora.source" in keys
+        and keys.get("objective.beta", keys["objective.kind"] == "dpo")
+    ):
         it.unconverted(name, "the reference is the model with that adapter, and not the bare base as in that tool")
     if "lora.targets" not in keys:
         for key in ("lora.rank", "lora.alpha"):
             keys.pop(key, None)
 
 
-def refuse_another_script(it: Conversion) -> None:
+def refuse_another_script(it: Conversion, is_grpo: bool = False) -> None:
     """Refuse a file that does not state its method, if its settings or names suggest one that is not built in.
 
     TRL's KTO, ORPO and reward configs may hold nothing but DPO's keys.
@@ -207,8 +211,9 @@ def refuse_another_script(it: Conversion) -> None:
     names = [os.path.basename(it.file), *(str(it.get(name, "")) for name in ("output_dir", "hub_model_id", "run_name"))]
     for name in names:
         words = [word for word in re.split(r"[^a-z]+", name.lower()) if word in (*_OTHER_METHODS, "sft", "dpo")]
-        if words and words[-1] in _OTHER_METHODS:
-            it.unconverted("objective.kind", f"the name {name} suggests {words[-1]}, which is not built in")
+        if words and words[-1] in _OTHER_METHODS and not (is_grpo and words[-1] == "grpo"):
+            problem = "and the file has no num_generations" if words[-1] == "grpo" else "which is not built in"
+            it.unconverted("objective.kind", f"the name {name} suggests {words[-1]}, {problem}")
             return
 
 

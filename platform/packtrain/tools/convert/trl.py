@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from packtrain.errors import InputError
-from packtrain.tools.convert import hf_trainer
+from packtrain.tools.convert import grpo, hf_trainer
 from packtrain.tools.convert.conversion import Conversion, Table, Verdict
 
 TABLE = Table(
@@ -41,24 +41,23 @@ TABLE = Table(
 )
 _ITS_OWN = ("dataset_name", "datasets", "dataset_mixture", "dataset_mixer", "max_length", "max_seq_length", "beta")
 _OF_DPO = ("beta", "max_prompt_length", "precompute_ref_log_probs")
-_OF_REINFORCEMENT = ("num_generations", "reward_funcs", "reward_model_name_or_path")
 
 
 def is_trl_file(settings: dict[str, Any]) -> bool:
     """Return whether a file with `model_name_or_path` is TRL's, and not LLaMA-Factory's, which has that key too."""
     names = {name.partition(".")[0] for name in settings}
-    return bool(names & {*_ITS_OWN, "use_peft"}) and not names & {"stage", "finetuning_type", "cutoff_len"}
+    return bool(names & {*_ITS_OWN, *grpo.OWN_NAMES, "use_peft"}) and not names & {
+        "stage",
+        "finetuning_type",
+        "cutoff_len",
+    }
 
 
 def convert_file(it: Conversion, devices: int | None) -> Conversion:
-    if name := next((name for name in _OF_REINFORCEMENT if name in it), None):
-        raise InputError(
-            f"{it.place(name)}: {name} belongs to reinforcement learning, which no recipe describes alone; write the "
-            "loop with packtrain.Trainer, as the shipped grpo.py does"
-        )
     loss = it.get("loss_type")
     loss = loss[0] if isinstance(loss, list) and len(loss) == 1 else loss
     kind = "dpo" if any(name in it for name in _OF_DPO) or loss not in (None, "nll", "chunked_nll", "dft") else "sft"
+    kind = "grpo" if any(name in it for name in grpo.OWN_NAMES) else kind
     it.note("to do", "objective.kind", f"the file does not name its script, and is taken to be for {kind}.py")
     it.keys |= {
         "data.seq_len": 1024,
@@ -68,7 +67,7 @@ def convert_file(it: Conversion, devices: int | None) -> Conversion:
         "lora.alpha": 32,
     }
     it.keys |= {} if it.get("bf16") is False else {"train.precision": "bf16"}
-    dialect = hf_trainer.Dialect(lr=1e-6 if kind == "dpo" else 2e-5)
+    dialect = hf_trainer.Dialect(lr=2e-5 if kind == "sft" else 1e-6)
     hf_trainer.convert_trainer(it, dialect, devices, devices or 1, bool(it.get("packing")))
     if it.get("use_peft"):
         targets = it.get("lora_target_modules", ["q_proj", "v_proj"])
@@ -77,10 +76,10 @@ def convert_file(it: Conversion, devices: int | None) -> Conversion:
             it.keys["lora.modules_to_save"] = it.get("lora_modules_to_save")
     if it.get("load_in_4bit"):
         hf_trainer.four_bits(it, "load_in_4bit", ("bnb_4bit_quant_type", "nf4"))
-    hf_trainer.objective(it, "loss_type", kind, {"sft": "lm", "dpo": "dpo"})
-    if loss not in (None, "nll", "chunked_nll", "sigmoid"):
+    hf_trainer.objective(it, "loss_type", kind, {"sft": "lm", "dpo": "dpo", "grpo": "policy"})
+    if kind != "grpo" and loss not in (None, "nll", "chunked_nll", "sigmoid"):
         it.unconverted("loss_type", f"{loss} is not built in; write it as an objective of your own")
-    hf_trainer.refuse_another_script(it)
+    hf_trainer.refuse_another_script(it, is_grpo=kind == "grpo")
     if it.get("completion_only_loss") is False:
         it.unconverted("completion_only_loss", "it trains the prompts too, and Packtrain trains only the answers")
     if kind == "sft":
@@ -89,6 +88,8 @@ def convert_file(it: Conversion, devices: int | None) -> Conversion:
         it.note(verdict, "assistant_only_loss", "of a conversation, Packtrain trains only the answers")
     hf_trainer.template(it, "chat_template")
     hf_trainer.held_out(it, "dataset_mixture.test_split_size")
+    if kind == "grpo":
+        grpo.convert_rollouts(it)
     if sources := _sources(it):
         it.keys["data.sources"] = sources
     return it

@@ -19,7 +19,7 @@ from packtrain.model.trained import trained_config
 from packtrain.recipe.recipe import Recipe
 from packtrain.runs.lessons import read_lessons
 from packtrain.tools.gpu_names import one_gpu
-from packtrain.tools.plan import advice, layouts, lengths, restarts, sizes
+from packtrain.tools.plan import advice, layouts, lengths, restarts, samplers, sizes
 from packtrain.tools.plan.teacher import plan_the_teacher, resident_teacher
 from packtrain.tools.plan.trace import tracing
 from packtrain_models.config import ModelConfig
@@ -63,6 +63,9 @@ def plan(
         hardware = Hardware.of_gpus(card, nodes or 1, per_node, recipe.train.precision, network_gbps)
     if host_memory_gib:
         hardware = replace(hardware, host_memory=int(host_memory_gib * 2**30))
+    whole = hardware
+    is_sized_for_the_ranks = trace and not is_capped
+    hardware = hardware if is_sized_for_the_ranks else samplers.left_for_the_ranks(recipe, hardware)
     if longest:
         recipe = _with_replicas(recipe)
         seq_len = lengths.longest_sample(recipe, config, hardware)
@@ -93,6 +96,10 @@ def plan(
             each["overrides"] = restarts.in_its_phase(recipe, start, each["overrides"])
         plans.append(found | {"start": start})
     teacher = plan_the_teacher(student.recipe, config, student.hardware)
+    if recipe.has_samplers:
+        is_shared = recipe.sampler.shared or (hardware == whole and not is_sized_for_the_ranks)
+        layout = plans[0]["recipe"] or plans[0]["layouts"][0]
+        plans[0]["samplers"] = samplers.plan_the_samplers(recipe, config, hardware, layout, is_shared)
     return plans[0] | {"later": plans[1:]} | ({"teacher": teacher} if teacher else {})
 
 
