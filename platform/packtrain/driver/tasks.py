@@ -52,7 +52,7 @@ def training_tasks(rows: StepRows, plan: LayoutPlan, iteration: int) -> list[Tra
     limit = common_prefix_limit(plan.configs)
     largest = max(len(batch.tokens) - _shared_tokens(batch, limit) for share in shares for batch in share)
     to_check = shares[0][0] if plan.run.recipe.train.exact else None
-    return [TrainOn(share, rows.count, largest, to_check) for share in shares]
+    return [TrainOn(share, rows.count, largest, to_check, rows.settings) for share in shares]
 
 
 def _refuse_what_does_not_fit(rows: StepRows, plan: LayoutPlan, iteration: int) -> None:
