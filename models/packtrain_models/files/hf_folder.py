@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from safetensors import SafetensorError, safe_open
+import numpy as np
+from safetensors import SafetensorError
 
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
@@ -22,6 +23,7 @@ from packtrain_models.stored.tensors import (
     ReadableTensor,
     StoredTensor,
     as_bytes,
+    tensors_in_file,
     text_name,
 )
 
@@ -59,12 +61,12 @@ def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
     states = {}
     for path in (folder / name for name in weight_files(folder)):
         try:
-            with safe_open(path, "numpy") as file:
-                for name in file.keys():  # noqa: SIM118
-                    tensor = file.get_slice(name)
-                    stored[name] = StoredTensor(path, name, name, tuple(tensor.get_shape()), tensor.get_dtype())
-                    if QUANT_STATE in name:
-                        states[name] = json.loads(file.get_tensor(name).tobytes())
+            stored |= (in_file := tensors_in_file(path))
+            for name, tensor in in_file.items():
+                if QUANT_STATE in name:
+                    states[name] = json.loads(
+                        np.fromfile(path, np.uint8, tensor.shape[0], offset=tensor.offset).tobytes()
+                    )
         except (OSError, ValueError, SafetensorError) as error:
             raise ModelError(f"{path} cannot be read ({error}); download or copy it again") from None
     described = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
@@ -130,16 +132,28 @@ def safetensors_header(shapes: Mapping[str, tuple[int, ...]], dtype: str, others
     return len(text).to_bytes(8, "little") + text
 
 
-def write_tensors(tensors: Mapping[str, ExportedTensor], file: IO[bytes], dtype: str) -> None:
-    """Write one safetensors file. `dtype` is the type of the tensors that have none of their own."""
+def write_tensors(
+    tensors: Mapping[str, ExportedTensor], file: IO[bytes], dtype: str, advance: Callable[[int], None] = lambda _: None
+) -> None:
+    """Write one safetensors file. `dtype` is the type of the tensors that have none of their own.
+
+    `advance` is called with the number of elements in each slice that has been written.
+    """
     types = {name: tensor.dtype or dtype for name, tensor in tensors.items()}
     file.write(safetensors_header({name: tensor.shape for name, tensor in tensors.items()}, dtype, types))
     for name, tensor in tensors.items():
         for values in tensor.values():
             file.write(as_bytes(values, types[name]))
+            advance(values.numel())
 
 
-def write_weights(tensors: Mapping[str, ExportedTensor], folder: Path, dtype: str, shard_bytes: int) -> None:
+def write_weights(
+    tensors: Mapping[str, ExportedTensor],
+    folder: Path,
+    dtype: str,
+    shard_bytes: int,
+    advance: Callable[[int], None] = lambda _: None,
+) -> None:
     """Write the tensors to `folder` as safetensors files of about `shard_bytes`, with an index if there are several."""
     sizes = {name: math.prod(tensor.shape) * TYPES[tensor.dtype or dtype][1] for name, tensor in tensors.items()}
     shards: list[dict[str, ExportedTensor]] = []
@@ -154,7 +168,7 @@ def write_weights(tensors: Mapping[str, ExportedTensor], folder: Path, dtype: st
     for number, shard in enumerate(shards, 1):
         file_name = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if len(shards) > 1 else "model.safetensors"
         with open(folder / file_name, "wb") as file:
-            write_tensors(shard, file, dtype)
+            write_tensors(shard, file, dtype, advance)
         weight_map |= dict.fromkeys(shard, file_name)
     if len(shards) > 1:
         index = {

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 from packtrain_models.adapters import (
     is_expert_stack,
@@ -24,7 +24,7 @@ from packtrain_models.files.hf_folder import ADAPTER_WEIGHTS, PEFT_PREFIX
 from packtrain_models.files.peft_experts import take_expert_pairs
 from packtrain_models.files.peft_settings import MERGE_IT, PeftSettings
 from packtrain_models.parameters import lora_names, new_rows_name
-from packtrain_models.stored.tensors import ReadableTensor, StoredTensor, text_name
+from packtrain_models.stored.tensors import ReadableTensor, StoredTensor, tensors_in_file, text_name
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -103,14 +103,7 @@ def _stored_tensors(folder: Path, config: ModelConfig) -> tuple[dict[str, Stored
     """Return the text model's tensors under its own names, and those of the rest of a multimodal model."""
     path = folder / ADAPTER_WEIGHTS
     try:
-        with safe_open(path, "numpy") as file:
-            slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
-            stored = {
-                key.removeprefix(PEFT_PREFIX): StoredTensor(
-                    path, key, key, tuple(tensor.get_shape()), tensor.get_dtype()
-                )
-                for key, tensor in slices.items()
-            }
+        stored = {key.removeprefix(PEFT_PREFIX): tensor for key, tensor in tensors_in_file(path).items()}
     except (OSError, SafetensorError) as error:
         raise ModelError(f"{path} cannot be read ({error}); save the adapter with PEFT's save_pretrained") from None
     is_multimodal = any("language_model." in name for name in stored)

@@ -6,10 +6,11 @@ import functools
 import itertools
 import math
 import zlib
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -21,10 +22,11 @@ from packtrain_models.files.hf_folder import locate_tensors
 from packtrain_models.files.peft_folder import AdapterTensors
 from packtrain_models.files.quantizing import QuantizingWeights
 from packtrain_models.files.sources import HeldWeights, WeightSource
-from packtrain_models.layers.execution import sharding_of
-from packtrain_models.layers.model import ModelShard
 from packtrain_models.parameters import new_rows_name
 from packtrain_models.stored.tensors import ReadableTensor
+
+if TYPE_CHECKING:
+    from packtrain_models.layers.model import ModelShard
 
 SLICE_LIMIT = 1 << 22  # elements read or written at a time
 _FIRST_ORDINARY_TOKENS = 16
@@ -81,19 +83,37 @@ class FolderWeights:
 
     def __init__(self, config: ModelConfig, folder: Path, seed: int) -> None:
         self.stored = locate_tensors(config, folder)
+        self._reader = _BoxReader(self.stored)
         self._random = RandomWeights(config, seed)
 
     def read(self, name: str, box: Box, out: Tensor) -> None:
         if name not in self.stored:
             return self._random.read(name, box, out)
-        _read_box(self.stored[name], box, out)
+        self._reader.read(name, box, out)
 
 
-def _read_box(tensor: ReadableTensor, box: Box, out: Tensor) -> None:
-    rows_per_index = math.prod(tensor.shape[1:-1])  # the rows that each index of the first dimension has
-    first = box.top // rows_per_index
-    rows = tensor.read(first, -(-box.bottom // rows_per_index)).reshape(-1, Box.whole(tensor.shape).right)
-    out.copy_(rows[box.top - first * rows_per_index : box.bottom - first * rows_per_index, box.left : box.right])
+class _BoxReader:
+    """Reads boxes of stored tensors.
+
+    A stack's expert is joined, decoded or converted as a whole, and may be many boxes large. So the last one is kept.
+    """
+
+    def __init__(self, tensors: Mapping[str, ReadableTensor]) -> None:
+        self._tensors = tensors
+        self._expert = functools.lru_cache(maxsize=1)(lambda name, number: tensors[name].read(number, number + 1))
+
+    def read(self, name: str, box: Box, out: Tensor) -> None:
+        tensor = self._tensors[name]
+        width = Box.whole(tensor.shape).right
+        rows = math.prod(tensor.shape[1:-1])  # of each expert; 1 in a matrix
+        first, last = box.top // rows, -(-box.bottom // rows)
+        if rows <= box.shape[0]:
+            out.copy_(tensor.read(first, last).reshape(-1, width)[box.within(Box(first * rows, last * rows, 0, width))])
+            return
+        for number in range(first, last):
+            expert = Box(number * rows, (number + 1) * rows, 0, width)
+            if part := expert.overlap(box):
+                out[part.within(box)] = self._expert(name, number).reshape(expert.shape)[part.within(expert)]
 
 
 class WithAdapter:
@@ -103,10 +123,11 @@ class WithAdapter:
         self._source = source
         self._tokens = config.new_tokens
         self._file = AdapterTensors.read(folder, config)
+        self._reader = _BoxReader(self._file.tensors)
 
     def read(self, name: str, box: Box, out: Tensor) -> None:
         if name in self._file.tensors:
-            return _read_box(self._file.tensors[name], box, out)
+            return self._reader.read(name, box, out)
         if update := self._file.updates.get(name):
             self._source.read(name, box, values := torch.empty(box.shape, device="cpu"))
             out.copy_(values + update.rows(box.top, box.bottom)[:, box.left : box.right])
@@ -184,6 +205,8 @@ def initial_weights(
 @torch.no_grad()
 def load_weights(model: ModelShard, source: WeightSource, skip_quantized: bool = False) -> None:
     """Fill a model whose parameters no optimiser has partitioned. `skip_quantized` leaves its quantised ones alone."""
+    from packtrain_models.layers.execution import sharding_of  # the layers import torch's compiler; an export need not
+
     for parameter in model.parameters():
         model.execution.report_progress()
         if blocks := sharding_of(parameter).blocks:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import json
+import math
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+import numpy as np
 from safetensors import safe_open
 
 from packtrain_models.boxes import Box
@@ -22,7 +26,9 @@ FLOAT_TYPES = ("F64", "F32", "BF16", "F16")
 TYPES = {
     "F64": ("float64", 8), "F32": ("float32", 4), "BF16": ("bfloat16", 2), "F16": ("float16", 2),
     "U64": ("uint64", 8), "I64": ("int64", 8), "I32": ("int32", 4), "I16": ("int16", 2), "I8": ("int8", 1),
-    "U8": ("uint8", 1), "BOOL": ("bool", 1),
+    "U32": ("uint32", 4), "U16": ("uint16", 2), "U8": ("uint8", 1), "BOOL": ("bool", 1), "C64": ("complex64", 8),
+    "F8_E4M3": ("float8_e4m3fn", 1), "F8_E4M3FNUZ": ("float8_e4m3fnuz", 1), "F8_E5M2": ("float8_e5m2", 1),
+    "F8_E5M2FNUZ": ("float8_e5m2fnuz", 1), "F8_E8M0": ("float8_e8m0fnu", 1),
 }  # fmt: skip
 _ELEMENTS_AT_ONCE = 1 << 24  # the most that an export holds in memory
 
@@ -59,6 +65,8 @@ class StoredTensor:
     name: str
     shape: Shape
     dtype: str  # in the file
+    shape_in_file: Shape
+    offset: int  # of its first byte in the file
     encoding: TensorEncoding | None = None
 
     @property
@@ -71,8 +79,33 @@ class StoredTensor:
 
     def read_raw(self, start: int = 0, stop: int | None = None) -> Tensor:
         """Return the values as the file has them, without decoding."""
-        with safe_open(self.path, "pt") as file:  # opened each time, so that its pages leave this process again
-            return file.get_slice(self.key)[start:stop] if self.shape else file.get_tensor(self.key)[None]
+        import torch
+
+        length, *inner = self.shape_in_file or (1,)
+        rows = range(length)[start:stop]
+        width = TYPES[self.dtype][1]
+        row_size = math.prod(inner)
+        if not len(rows) * row_size:
+            return torch.empty(len(rows), *inner, dtype=torch_type(self.dtype), device="cpu")
+        # Only these rows are mapped, and their pages leave this process with the tensor. The library's own reader
+        # would either keep all pages of the file, or parse its whole header again for each read.
+        offset = self.offset + rows.start * row_size * width
+        mapped = np.memmap(os.fspath(self.path), f"i{width}", "c", offset, (len(rows), *inner))
+        return torch.from_numpy(np.require(mapped, requirements=["ALIGNED"])).view(torch_type(self.dtype))
+
+
+def tensors_in_file(path: Path) -> dict[str, StoredTensor]:
+    """Return the tensors of a safetensors file by their names, in the order of those."""
+    with safe_open(path, "numpy"), open(path, "rb") as file:  # the library checks the header, but gives no offsets
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        first_byte = file.tell()
+    header.pop("__metadata__", None)
+    tensors = {}
+    for key, stated in sorted(header.items()):
+        shape = tuple(stated["shape"])
+        offset = first_byte + stated["data_offsets"][0]
+        tensors[key] = StoredTensor(path, key, key, shape, stated["dtype"], shape, offset)
+    return tensors
 
 
 class ExportedTensor(NamedTuple):
