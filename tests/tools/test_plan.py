@@ -17,6 +17,7 @@ from packtrain.model.files import model_config
 from packtrain.node.launch import LayoutPlan, RunSpec
 from packtrain.preparation.launch_plans import memory_warnings
 from packtrain.tools.plan import command as tool
+from packtrain.tools.plan import layouts as ranking
 from packtrain.tools.plan.ranges import elasticity_rank
 from packtrain_models.families.presets import PRESETS
 
@@ -199,3 +200,17 @@ def test_the_expert_size_is_searched_and_the_imbalance_that_it_allows_for_is_sta
     assert {each["settings"]["parallel.expert"] for each in result["layouts"]} == {1, 2, 4, 8}
     assert recipe.override(result["layouts"][0]["overrides"]).parallel == recipe.parallel
     assert "gets 1.5x its even share" in layouts_text(result, 3)
+
+
+@pytest.mark.parametrize("phases", [[], [{"start": 900, "set": {"data.seq_len": 8192}}]], ids=["one phase", "two"])
+def test_the_search_finds_what_trying_all_settings_would_with_far_fewer_estimates(phases, monkeypatch):
+    recipe = SEVEN.override({"phases": phases})
+    config, hardware = model_config(recipe.model), replace(A100, nodes=1, per_node=4)
+    predict, estimates = ranking.predict, []
+    monkeypatch.setattr(ranking, "predict", lambda *given: estimates.append(given) or predict(*given))
+    found = ranking.fitting_layouts(recipe, config, hardware)
+    count = len(estimates)
+    monkeypatch.setattr(ranking, "_least_seconds", lambda *_: 0)
+    monkeypatch.setattr(ranking, "_has_room_for_the_state", lambda *_: True)
+    assert ranking.fitting_layouts(recipe, config, hardware) == found != []
+    assert count < 0.6 * (len(estimates) - count)

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from packtrain_models.sharding import ParameterKind
 
 
-@dataclass(frozen=True, order=True, slots=True)
-class Bytes:
+class Bytes(NamedTuple):
     """An amount of memory, of which one part grows with the tokens of a micro-batch."""
 
     per_token: float = 0
     fixed: float = 0  # such as a dequantised matrix
 
-    def __add__(self, other: Bytes) -> Bytes:
+    def __add__(self, other: Bytes) -> Bytes:  # type: ignore[override]
         return Bytes(self.per_token + other.per_token, self.fixed + other.fixed)
 
     def __sub__(self, other: Bytes) -> Bytes:

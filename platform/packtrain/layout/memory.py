@@ -157,6 +157,16 @@ def micro_size(
     return -(-rows // -(-rows // size))  # as many micro-batches, but even ones
 
 
+def useful_deferred(recipe: Recipe, config: ModelConfig, layout: Layout, micro: int, device: str) -> int:
+    """Return how many micro-batches' weight gradients a pipeline stage would defer if it had memory for all."""
+    later_stages = stage_weights(config, layout, recipe.data.seq_len)[1:]
+    if recipe.parallel.schedule == "1f1b" or not any(stage.deferrable for stage in later_stages):
+        return 0
+    if tile_count(recipe, config, layout, device, micro) > 1:  # the factors of all tiles would have to wait
+        return 0
+    return min(layout.pipeline, accumulation(recipe.batch.global_size, layout.data, micro))
+
+
 def most_deferred(
     recipe: Recipe,
     config: ModelConfig,
@@ -172,17 +182,13 @@ def most_deferred(
 
     That is as many as shorten the bubble and fit in `available` bytes.
     """
-    later_stages = stage_weights(config, layout, recipe.data.seq_len)[1:]
-    if recipe.parallel.schedule == "1f1b" or not any(stage.deferrable for stage in later_stages):
-        return 0
-    if tile_count(recipe, config, layout, device, micro) > 1:  # the factors of all tiles would have to wait
+    if not (useful := useful_deferred(recipe, config, layout, micro, device)):
         return 0
 
     def is_too_many(count: int) -> bool:
         needed = rank_memory(recipe, config, layout, micro, device, width, count, capability=capability).total
         return needed > _HEADROOM * available or surely_needed(needed, device) > available
 
-    useful = min(layout.pipeline, accumulation(recipe.batch.global_size, layout.data, micro))
     if is_plainly_small(recipe, config, layout, micro, _HEADROOM * available) or not is_too_many(useful):
         return useful
     return 0 if is_too_many(1) else 1 + bisect.bisect(range(2, useful), False, key=is_too_many)

@@ -297,6 +297,12 @@ def _expert_chunks(recipe: Recipe, on: Hardware) -> int:
     return 1 if recipe.train.exact else DEVICES[on.device].expert_chunks
 
 
+@functools.lru_cache(maxsize=256)
+def _rows_sent(config: ModelConfig, expert_ranks: int) -> float:
+    """Return how many times a token is sent to a rank of its expert-parallel group, in all layers together."""
+    return sum(router.assumed_traffic(AxisPosition(expert_ranks, 0)).sent for router in config.routers)
+
+
 def _all_to_all(recipe: Recipe, config: ModelConfig, layout: Layout, tokens: float, on: Hardware) -> float:
     """Return the exposed seconds of the experts' all-to-alls, for a micro-batch through all layers.
 
@@ -306,7 +312,7 @@ def _all_to_all(recipe: Recipe, config: ModelConfig, layout: Layout, tokens: flo
         return 0.0
     on_one_node = layout.tensor * layout.context * layout.expert <= on.per_node
     rate = on.link if on_one_node else min(on.link, on.network / on.per_node)
-    rows = sum(router.assumed_traffic(AxisPosition(layout.expert, 0)).sent for router in config.routers)
+    rows = _rows_sent(config, layout.expert)
     if recipe.train.exact:  # a token then travels once for each of its experts
         rows = sum(router.chosen for router in config.routers)
     each_way = tokens * rows * (1 - 1 / layout.expert) * config.hidden_size * BYTES_PER_VALUE[on.precision] / rate
@@ -327,7 +333,7 @@ class _MeanLayer(NamedTuple):
     other_passes: float  # 1 if the backward pass goes through every layer
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=1024)
 def _mean_layer(config: ModelConfig, on: MemorySetting) -> _MeanLayer:
     layers = config.architecture.layers
     matrices = defaultdict[tuple[int, int, float], float](float)

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import functools
+import heapq
 import itertools
-from collections.abc import Iterator
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,18 +18,20 @@ from packtrain.layout.exact_layouts import keeps_the_bits
 from packtrain.layout.host_memory import host_memory
 from packtrain.layout.memory import (
     BYTES_PER_VALUE,
+    least_state_bytes,
     micro_size,
     most_deferred,
     needed_memory,
     rank_memory,
     surely_needed,
+    useful_deferred,
 )
 from packtrain.layout.ranks import Layout, check_layout
 from packtrain.layout.speed_model import Hardware, iteration_time
 from packtrain.recipe.length import run_lengths
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import ENDLESS, Parallel
-from packtrain.tools.plan.ranges import AtASize, elasticity_rank, with_a_range, with_its_smallest_size
+from packtrain.tools.plan.ranges import AtASize, Prediction, elasticity_rank, with_a_range, with_its_smallest_size
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.sizes import DEVICES
 from packtrain_models.placement import even_split
@@ -60,8 +65,6 @@ def predict(
 ) -> dict[str, Any]:
     """Predict a layout's memory and speed in the first phase. `fits` and the time to finish count all phases."""
     each = {start: _predict_phase(recipe, config, layout, on) for start, recipe in phases.items()}
-    counts = (b - a for a, b in itertools.pairwise([*each, (iterations or 0) + 1]))
-    seconds = sum(count * phase["seconds"]["total"] for count, phase in zip(counts, each.values(), strict=True))
     shown = ("fits", "memory_bytes", "needed_bytes", "tokens_per_s", "deferred_micro_batches")
     listed = [{"start": start, **{key: phase[key] for key in shown}} for start, phase in each.items()]
     on_devices = all(phase["needed_bytes"] <= on.seen_by(layout).memory for phase in listed)
@@ -82,9 +85,17 @@ def predict(
         "surely_fits_the_devices": on_devices,
         "recommendable": on_hosts and on_devices,
         "host_bytes": host,
-        "seconds_to_finish": iterations and seconds,
+        "seconds_to_finish": _seconds_to_finish(
+            {start: phase["seconds"]["total"] for start, phase in each.items()}, iterations
+        ),
         "phases": listed,
     }
+
+
+def _seconds_to_finish(seconds: Mapping[int, float], iterations: int | None) -> float | None:
+    """Add up a run's time from that of one iteration in each phase, or return None if its length is not known."""
+    counts = (b - a for a, b in itertools.pairwise([*seconds, (iterations or 0) + 1]))
+    return iterations and sum(count * each for count, each in zip(counts, seconds.values(), strict=True))
 
 
 def _micro_size(recipe: Recipe, config: ModelConfig, layout: Layout, on: Hardware) -> int:
@@ -184,23 +195,76 @@ def fitting_layouts(recipe: Recipe, config: ModelConfig, on: Hardware) -> list[d
     if (devices := on.nodes * on.per_node) > MOST_DEVICES:
         raise InputError(f"{devices:,} devices are more than the {MOST_DEVICES:,} that can be planned for")
     phases, iterations = reached_phases(recipe)
-    best: dict[tuple[str, int], dict[str, Any]] = {}
+    best: dict[tuple[Layout, int], dict[str, Any]] = {}
     for offload in _offload_settings(on):
-        fitting: list[tuple[dict[str, Any], AtASize, Layout]] = []
+        by_key: dict[tuple[Layout, int], list[list[dict[int, Recipe]]]] = defaultdict(list)
         for layout, by_micro_size in _candidates(phases, config, on, offload):
-            for variant in by_micro_size:
-                at_a_size: AtASize = functools.partial(_at_a_size, variant, iterations, config, layout, on)
-                if not (prediction := at_a_size(layout.data))["recommendable"]:
-                    break  # a larger micro-batch fits no better
-                fitting.append((prediction, at_a_size, layout))
-        for prediction, at_a_size, layout in sorted(fitting, key=lambda each: _cost(each[0])):
-            key = prediction["layout"], prediction["settings"]["parallel.zero"]
-            if key not in best or elasticity_rank(best[key]):  # slower settings may shrink further
-                ranged = with_a_range(prediction, at_a_size, recipe, layout)
+            variants = list(by_micro_size)
+            by_key[layout, variants[0][1].parallel.zero].append(variants)
+        for key, settings in by_key.items():
+            for prediction, at_a_size in _fitting_by_cost(settings, iterations, config, key[0], on):
+                ranged = with_a_range(prediction, at_a_size, recipe, key[0])
                 best[key] = min(best.get(key, ranged), ranged, key=elasticity_rank)
+                if not elasticity_rank(best[key]):  # otherwise slower settings may shrink further
+                    break
         if not all(map(elasticity_rank, best.values())):
             break
     return sorted(best.values(), key=lambda each: (elasticity_rank(each), _cost(each)))
+
+
+def _fitting_by_cost(
+    settings: Sequence[Sequence[dict[int, Recipe]]],
+    iterations: int | None,
+    config: ModelConfig,
+    layout: Layout,
+    on: Hardware,
+) -> Iterator[tuple[Prediction, AtASize]]:
+    """Yield those of a layout's settings that surely fit, the fastest first. Each comes at rising micro-batch sizes.
+
+    The memory takes far longer to estimate than the time. So each variant waits in a queue under the least time that
+    it can take, and its memory is estimated only when no faster one is left.
+    """
+
+    @functools.cache
+    def if_it_fits(number: int, size: int) -> Prediction | None:
+        if size and not if_it_fits(number, size - 1):
+            return None  # a larger micro-batch fits no better
+        prediction = predict(settings[number][size], iterations, config, layout, on)
+        return prediction if prediction["recommendable"] else None
+
+    queue = [
+        (_least_seconds(variant, iterations, config, layout, on), -math.inf, number, size)
+        for number, variants in enumerate(settings)
+        if _has_room_for_the_state(variants[0][1], config, layout, on)
+        for size, variant in enumerate(variants)
+    ]
+    heapq.heapify(queue)
+    while queue:
+        _, memory, number, size = heapq.heappop(queue)
+        if not (prediction := if_it_fits(number, size)):
+            continue
+        if memory == -math.inf:
+            heapq.heappush(queue, (*_cost(prediction), number, size))
+        else:
+            yield prediction, functools.partial(_at_a_size, settings[number][size], iterations, config, layout, on)
+
+
+def _has_room_for_the_state(recipe: Recipe, config: ModelConfig, layout: Layout, on: Hardware) -> bool:
+    least = least_state_bytes(recipe, config, layout, on.device, BYTES_PER_VALUE[on.precision])
+    return least <= on.seen_by(layout).memory
+
+
+def _least_seconds(
+    phases: dict[int, Recipe], iterations: int | None, config: ModelConfig, layout: Layout, on: Hardware
+) -> float:
+    """Return a lower bound on the time in `_cost`, which holds if there is memory to defer all weight gradients."""
+    seconds = {}
+    for start, recipe in phases.items():
+        micro = _micro_size(recipe, config, layout, on)
+        seconds[start] = iteration_time(
+            recipe, config, layout, micro, on, useful_deferred(recipe, config, layout, micro, on.device)
+        ).total
+    return _seconds_to_finish(seconds, iterations) or seconds[1]
 
 
 def leanest_layouts(recipe: Recipe, config: ModelConfig, on: Hardware) -> Iterator[dict[str, Any]]:
