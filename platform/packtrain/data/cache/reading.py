@@ -12,13 +12,18 @@ import numpy as np
 from packtrain.data.cache import parts
 from packtrain.data.cache.access import Cache
 from packtrain.data.cache.files import ENTRY, TOKENS_START
+from packtrain.data.cache.processes import TokenizingProcesses
 from packtrain.data.cache.spans import Catalogue, Span
-from packtrain.data.documents.records import Broken, Conversation, LineCount, MaskedTokens, Skipped
+from packtrain.data.documents.records import Broken, Conversation, LineCount, MaskedTokens, Pair, Skipped
 from packtrain.data.documents.shapes.interpreter import Interpreter
 from packtrain.data.documents.tokenize import TokenizedPart, tokenize
 from packtrain.data.documents.tokenizer import Codec
 from packtrain.errors import InputError
+from packtrain.node.host import allowed_threads
 from packtrain.recipe.sections import Source
+
+_WORTH_PROCESSES = 2 * parts.PART_BYTES  # bytes to read
+_MOST_PROCESSES = 8  # the one thread that reads the records cannot keep more of them busy
 
 ReportBytesRead = Callable[[int], None]  # called with the bytes of each piece of work
 
@@ -47,24 +52,36 @@ class Reading:
 
 
 class Tokenizing:
-    """Tokenises in this process, with the tokenizer on its own threads while the next part is read."""
+    """Tokenises on this machine while the next part is read: on threads, or for many conversations in processes."""
 
     fills_the_store = False
 
     def __init__(self) -> None:
         self._threads = ThreadPoolExecutor(2)
+        self._processes: TokenizingProcesses | None = None
+        self._has_conversations = False
 
     def capacity(self) -> int:
         """The number of parts to keep in flight."""
-        return 2
+        return self._processes.count + 1 if self._processes and self._has_conversations else 2
 
     def submit(self, reading: Reading, batch: parts.PartDocuments) -> Future[TokenizedPart]:
+        self._has_conversations = isinstance(batch.documents[0], Conversation | Pair)
+        if self._processes and self._has_conversations:
+            return self._processes.submit(reading.codec, batch.documents, batch.numbers)
         return self._threads.submit(tokenize, reading.codec, batch.documents, batch.numbers)
 
     def read(
         self, reading: Reading, spans: Sequence[Span], cache: Cache, done: ReportBytesRead
     ) -> UnreadableRecord | None:
-        return SpanReader(reading, cache, self, done).read(spans)
+        if sum(span.size for span in spans) > _WORTH_PROCESSES and (cores := allowed_threads()) > 1:
+            self._processes = TokenizingProcesses(min(cores, _MOST_PROCESSES))
+        try:
+            return SpanReader(reading, cache, self, done).read(spans)
+        finally:
+            if self._processes:
+                self._processes.close()
+            self._processes = None
 
 
 @dataclass

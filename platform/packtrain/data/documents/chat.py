@@ -200,7 +200,7 @@ class ChatRenderer:
             raise TemplateMismatch(
                 f"the chat template hides where message {len(messages)} lies; set data.chat_template to another"
             )
-        content_start = len(os.path.commonprefix([head, through]))  # noqa: RUF071
+        content_start = _length_of_common_start(head, through)
         opens_an_answer = bool(prompt) and prompt != render(before)[0]
         cut = self._end_of_prompt(render, messages, prompt, through)
         if cut is None and opens_an_answer and not thinks and not _OPEN_THOUGHT.search(prompt):
@@ -247,6 +247,11 @@ class ChatRenderer:
         """Return the part of the text after a conversation's last answer that a model must say to end its turn."""
         found = self._special.search(tail)
         return tail[: found.end()] if found else tail.rstrip() or tail
+
+
+def _length_of_common_start(text: str, other: str) -> int:
+    """Count the characters that both begin with. `commonprefix` is a loop in Python, so the usual case comes first."""
+    return len(text) if other.startswith(text) else len(os.path.commonprefix([text, other]))  # noqa: RUF071
 
 
 def _prompt(render: Render, messages: list[Message]) -> tuple[str, list[CharacterRange]]:

@@ -9,6 +9,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 _CHECK_SECONDS = 0.25
 
@@ -17,9 +18,15 @@ class OutOfTime(BaseException):
     """Raised when the time is up. It is no Exception, so that the code that it interrupts does not catch it."""
 
 
+@dataclass
+class _Limit:
+    seconds: float
+    deadline: float | None = None  # on its thread's CPU clock. The watcher sets it, since reading that clock is slow
+
+
 class _Watcher:
     def __init__(self) -> None:
-        self.deadlines: dict[int, float] = {}  # by thread, on its own CPU clock
+        self.limits: dict[int, _Limit] = {}  # by thread
         self.lock = threading.Lock()
         threading.Thread(target=self._watch, daemon=True).start()
 
@@ -27,9 +34,11 @@ class _Watcher:
         while True:
             time.sleep(_CHECK_SECONDS)
             with self.lock:
-                for thread, deadline in list(self.deadlines.items()):
-                    if time.clock_gettime(time.pthread_getcpuclockid(thread)) > deadline:
-                        del self.deadlines[thread]
+                for thread, limit in list(self.limits.items()):
+                    now = time.clock_gettime(time.pthread_getcpuclockid(thread))
+                    limit.deadline = limit.deadline or now + limit.seconds
+                    if now > limit.deadline:
+                        del self.limits[thread]
                         ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(OutOfTime))
 
 
@@ -47,9 +56,9 @@ def cpu_time_limit(seconds: float) -> Iterator[None]:
     """
     watcher = _watcher_of(os.getpid())
     thread = threading.get_ident()
-    watcher.deadlines[thread] = time.thread_time() + seconds
+    watcher.limits[thread] = _Limit(seconds)
     try:
         yield
     finally:
         with watcher.lock:
-            watcher.deadlines.pop(thread, None)
+            watcher.limits.pop(thread, None)

@@ -212,6 +212,8 @@ def tokenizer_difference(definition: str, other: str) -> str | None:
 
     The other may have further special tokens, as a tuned model often has.
     """
+    if definition == other:
+        return None
     first, second = map(json.loads, (definition, other))
     ours, theirs = map(_tokens_by_id, (first, second))
     for number, token in sorted(ours.items()):
