@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from packtrain.checkpoint.export import DTYPES, MergedWeights, ReadBox, describe
 from packtrain.checkpoint.rounding import NOTABLE_ERROR, WeightUpdate
 from packtrain.checkpoint.store import StoredCheckpoint
 from packtrain.errors import InputError
+from packtrain.text.progress import Task
 from packtrain_models.balancing import unexportable_biases
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
@@ -76,7 +78,7 @@ def write_model(
         )
     precision = precision or ("fp32" if error > NOTABLE_ERROR else contents.precision)
     tensors = tensors_on_disk(config, contents.read, contents.is_untied, contents.names)
-    write_weights(tensors | dict(contents.untrained), folder, DTYPES[precision][0], shard_bytes)
+    write_weights_with_progress(tensors | dict(contents.untrained), folder, DTYPES[precision][0], shard_bytes)
     write_description(contents.described, contents.is_untied, contents.files, folder, precision)
     origin = dict(contents.origin)
     if contents.changes:
@@ -85,6 +87,13 @@ def write_model(
         write_origin(origin | {"precision": precision}, folder)
     warn_of_a_lost_bias(config)
     return precision
+
+
+def write_weights_with_progress(
+    tensors: Mapping[str, ExportedTensor], folder: Path, dtype: str, shard_bytes: int = SHARD_BYTES
+) -> None:
+    with Task("writing the weights", sum(math.prod(tensor.shape) for tensor in tensors.values())) as task:
+        write_weights(tensors, folder, dtype, shard_bytes, task.advance)
 
 
 def write_description(

@@ -1,6 +1,8 @@
 """The `packtrain` command, and its exit statuses."""
 
+import atexit
 import faulthandler
+import gc
 import os
 import sys
 import warnings
@@ -14,8 +16,11 @@ from packtrain.cli.options import application
 from packtrain.errors import InputError, RunError, StorageAway
 from packtrain.text.credentials import redact
 from packtrain.text.printable import printable_lines
+from packtrain.text.progress import bar_hidden
 
 _EXIT_SECONDS = 10
+# At Python's default of 700, it goes through all objects of torch and Transformers many times while they are imported.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 app = application("Train LLaMA-family models on Ray. The recipe decides the result; the cluster only how fast.")
 app.add_typer(runs.app)
@@ -43,12 +48,15 @@ def _options(
 
 
 def main() -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)  # which spares those objects the last collections, at the exit
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     warnings.formatwarning = lambda message, *_, **__: f"warning: {printable_lines(redact(str(message)))}\n"
+    warnings.showwarning = bar_hidden()(warnings.showwarning)
     try:
         app()
     except (InputError, RunError) as error:

@@ -11,6 +11,7 @@ import typer
 
 from packtrain.cli.options import AsJson, OverridesArgument, application, emit
 from packtrain.errors import InputError, RunError
+from packtrain.text.progress import Task
 
 app = application("")
 Target = Annotated[
@@ -82,7 +83,8 @@ def evaluate(
         overrides.insert(
             0, f"evaluation.tasks={json.dumps([{'path': each, 'chat': chat} for each in task], ensure_ascii=False)}"
         )
-    score = evaluate(model, data, overrides)
+    with Task(f"evaluating {model}"):
+        score = evaluate(model, data, overrides)
     lines = [f"task {describe_task(name, scores)}" for name, scores in score.get("tasks", {}).items()]
     if data:
         loss, perplexity = (float("nan") if score[key] is None else score[key] for key in ("loss", "perplexity"))
@@ -111,16 +113,18 @@ def generate(
     if (prompt is None) == (prompts is None):
         raise InputError("give either a PROMPT or --prompts FILE")
     asked = [prompt or ""] if prompts is None else read_prompts(prompts)
-    for each, text in zip(asked, generate_each(model, asked, max_tokens, temperature, seed, raw), strict=True):
-        if prompts is None:
-            emit(as_json, {"text": text}, printable(text))
-        else:
-            shown = each if isinstance(each, str) else each.messages[-1]["content"]
-            emit(
-                as_json,
-                {"prompt": each if isinstance(each, str) else each.messages, "text": text},
-                f"> {printable(shown)}\n{printable(text)}",
-            )
+    with Task("generating", len(asked) if len(asked) > 1 else None) as task:
+        for each, text in zip(asked, generate_each(model, asked, max_tokens, temperature, seed, raw), strict=True):
+            task.advance()
+            if prompts is None:
+                emit(as_json, {"text": text}, printable(text))
+            else:
+                shown = each if isinstance(each, str) else each.messages[-1]["content"]
+                emit(
+                    as_json,
+                    {"prompt": each if isinstance(each, str) else each.messages, "text": text},
+                    f"> {printable(shown)}\n{printable(text)}",
+                )
 
 
 @app.command()
@@ -148,7 +152,8 @@ def average(
         numbers = [float(each) for each in listed]
     except ValueError:
         raise InputError(f"--weights must be numbers, such as 1,2,1, and is {' '.join(listed)}") from None
-    result = average([each for each in models if each not in further], out, numbers, precision)
+    with Task("reading the models"):
+        result = average([each for each in models if each not in further], out, numbers, precision)
     parts = ", ".join(
         f"{share:.4g} x {name}" for name, share in zip(result["average_of"], result["weights"], strict=True)
     )

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from packtrain.text.printable import printable_lines
+from packtrain.text.progress import bar_hidden
 
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or the name of a shipped recipe.")]
 OverridesArgument = Annotated[
@@ -33,4 +34,5 @@ def application(help_text: str) -> typer.Typer:
 
 
 def emit(as_json: bool, value: Any, text: str) -> None:
-    print(json.dumps(value) if as_json else printable_lines(text), flush=True)
+    with bar_hidden():
+        print(json.dumps(value) if as_json else printable_lines(text), flush=True)

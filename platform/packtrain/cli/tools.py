@@ -7,6 +7,7 @@ import typer
 
 from packtrain.cli.options import AsJson, OverridesArgument, RecipeName, application, emit
 from packtrain.text.printable import printable
+from packtrain.text.progress import Task
 
 app = application("")
 GpuOption = Annotated[str | None, typer.Option(metavar="NAME", help="Such as A100-80GB, A800 or H100.")]
@@ -27,7 +28,8 @@ def compare(
     from packtrain.cli.tools_text import comparison
     from packtrain.tools.compare import command
 
-    result = command.compare(targets, model, gpu, devices or (), seq_len or ())
+    with Task("reading the runs"):
+        result = command.compare(targets, model, gpu, devices or (), seq_len or ())
     emit(as_json, result, comparison(result))
 
 
@@ -66,7 +68,8 @@ def report(
     """Write one HTML page of charts that works offline. Several runs are overlaid by tokens."""
     from packtrain.tools.report import command
 
-    path = command.report(runs, out)
+    with Task("reading the records"):
+        path = command.report(runs, out)
     emit(as_json, {"path": path}, f"wrote {path}")
 
 
@@ -100,17 +103,18 @@ def plan(
     from packtrain.cli.tools_text import layouts
     from packtrain.tools.plan import command
 
-    result = command.plan(
-        Recipe.load(recipe, overrides),
-        ",".join(gpu or ()),
-        nodes,
-        gpus_per_node,
-        network_gbps,
-        trace,
-        host_memory_gib,
-        longest,
-        report_progress=lambda line: print(line, file=sys.stderr, flush=True),
-    )
+    with Task("reading the model's config") as task:
+        result = command.plan(
+            Recipe.load(recipe, overrides),
+            ",".join(gpu or ()),
+            nodes,
+            gpus_per_node,
+            network_gbps,
+            trace,
+            host_memory_gib,
+            longest,
+            report_progress=task.rename,
+        )
     emit(as_json, result, layouts(result, top))
 
 
@@ -123,5 +127,6 @@ def doctor(
     from packtrain.cli.tools_text import checkup
     from packtrain.tools.doctor import command
 
-    result = command.doctor(storage)
+    with Task("checking the nodes"):
+        result = command.doctor(storage)
     emit(as_json, result, checkup(result))

@@ -23,6 +23,7 @@ from packtrain.errors import InputError
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import ENDLESS, Source, SourceWithNumbers
 from packtrain.storage.location import Location, make_room_for_open_files
+from packtrain.text.progress import Task
 
 _FEW_SOURCES = 100
 _HELD_OUT_COUNTS = ("documents", "tokens", "samples", "truncated", "dropped")
@@ -99,7 +100,8 @@ def prepare_data(
         raise InputError("data.cache must be a local folder; a shared folder or a bucket goes in data.store")
     root = cache_root(recipe.data.cache)
     try:
-        return _prepare(recipe, vocab_size, root, tokenizing or Tokenizing(), progress, pairs, fields)
+        with Task("preparing the data"):
+            return _prepare(recipe, vocab_size, root, tokenizing or Tokenizing(), progress, pairs, fields)
     except DamagedCache as error:
         raise InputError(f"{error}; run the command again, which makes it anew") from None
     except OSError as error:

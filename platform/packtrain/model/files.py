@@ -32,6 +32,7 @@ from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import Lora, Model
 from packtrain.storage.local_cache import cache_home, remembered_hash
 from packtrain.storage.location import Location, map_in_threads
+from packtrain.text.progress import Task, bar_hidden
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
 from packtrain_models.families.presets import PRESETS
@@ -169,9 +170,9 @@ def weights_digest(folder: Path, whole: bool) -> str:
     digest = xxhash.xxh3_64()
     paths = [folder / name for name in weight_files(folder)]
     if whole:
-        digest.update(
-            "".join(map_in_threads(lambda path: remembered_hash(Location.of(path), cache_home()), paths)).encode()
-        )
+        with Task(f"hashing the weights in {folder}"):
+            hashes = map_in_threads(lambda path: remembered_hash(Location.of(path), cache_home()), paths)
+        digest.update("".join(hashes).encode())
         return digest.hexdigest()
     for path in paths:
         with path.open("rb") as file:
@@ -293,7 +294,8 @@ def local_folder(key: str, name: str, revision: str | None, part: ModelPart) -> 
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(FILES_OF[part])))
+        with bar_hidden():  # the hub's client draws bars of its own
+            return Path(snapshot_download(name, revision=revision, allow_patterns=list(FILES_OF[part])))
     except Exception as error:  # the hub's client has no common base class for network, access and name errors
         reason = str(error).strip().splitlines()[0][:200] if str(error).strip() else type(error).__name__
         raise OutOfReach(

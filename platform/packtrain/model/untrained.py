@@ -11,13 +11,13 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from packtrain.checkpoint.model_folder import SHARD_BYTES, write_files
+from packtrain.checkpoint.model_folder import write_files, write_weights_with_progress
 from packtrain.model.cache import atomic_cache_folder, folder_of_a_copy, in_use
 from packtrain.model.files import PROCESSOR_FILES, files_matching
 from packtrain.model.kept_inputs import COPIED_FROM, COPIES, files_of_a_copy, is_a_copy_of
 from packtrain.storage.location import Location, copy_files
 from packtrain_models.config import ModelConfig
-from packtrain_models.files.hf_folder import read_json, stored_tensors, write_weights
+from packtrain_models.files.hf_folder import read_json, stored_tensors
 from packtrain_models.files.stored_weights import unused_tensors
 from packtrain_models.published import is_multimodal, text_config
 from packtrain_models.stored.tensors import ExportedTensor, StoredTensor
@@ -87,7 +87,7 @@ def keep_untrained(config: ModelConfig, source: Path, digest: str | None, run: L
         folder = Path(copy.path if copy.is_local else scratch)
         folder.mkdir(parents=True, exist_ok=True)
         copies = {name: ExportedTensor.copy_of(each) for name, each in untrained.tensors.items()}
-        write_weights(copies, folder, "BF16", SHARD_BYTES)  # the type only of those that were stored quantised
+        write_weights_with_progress(copies, folder, "BF16")  # the type only of those that were stored quantised
         stated = {"version": 1, "names": untrained.names, "is_whole": untrained.is_whole}
         write_files(untrained.files | {_NAMES: json.dumps(stated).encode()}, folder)
         if not copy.is_local:

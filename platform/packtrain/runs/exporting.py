@@ -15,6 +15,7 @@ from packtrain.checkpoint.store import StoredCheckpoint
 from packtrain.errors import InputError, RunError
 from packtrain.model.exported import export_model
 from packtrain.model.exported_adapter import write_base_if_peft_cannot_find_it
+from packtrain.text.progress import Task
 
 _DRAFT = ".packtrain-draft"
 _MOST_PRUNED = 5  # checkpoints that a live run may remove from under one export
@@ -69,7 +70,7 @@ def _export(
     if original_base and (adapter or not any(spec.quantization for spec in checkpoint.parameters.values())):
         reason = "an adapter holds no base" if adapter else f"{reference.run} has no quantised weights"
         raise InputError(f"--original-base is for merging a quantised run, and {reason}; leave it out")
-    with atomic_output_folder(out) as draft:
+    with Task(f"exporting {reference.run}"), atomic_output_folder(out) as draft:
         export_model(checkpoint, reference.run, draft, precision, "adapter" if adapter else "weights", original_base)
         if adapter:
             write_base_if_peft_cannot_find_it(checkpoint, reference.run, draft, out)

@@ -223,7 +223,7 @@ def _mean_model(
 
 def _mean(tensors: Iterator[Tensor], shares: Sequence[float]) -> Tensor:
     """Return the weighted sum of the tensors in fp64, so that equal values stay as they are."""
-    total = next(tensors).double() * shares[0]
+    total = next(tensors).to(torch.float64, copy=True).mul_(shares[0])
     for values, share in zip(tensors, shares[1:], strict=True):
         total.add_(values, alpha=share)
     return total

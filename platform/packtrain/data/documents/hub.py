@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from packtrain.recipe.sections import Source
+from packtrain.text.progress import bar_hidden
 
 
 def _is_a_commit(revision: str | None) -> bool:
@@ -43,7 +44,8 @@ def load_from_hub(source: Source, split: str | None) -> Any:
     """
     import datasets
 
-    dataset = datasets.load_dataset(source.hub, source.config, split=split, revision=source.revision)
+    with bar_hidden():  # `datasets` draws bars of its own
+        dataset = datasets.load_dataset(source.hub, source.config, split=split, revision=source.revision)
     served = {Path(file["filename"]).parent.name for file in dataset.cache_files}
     if _is_a_commit(source.revision) and (other := next(filter(_is_a_commit, served - {source.revision}), None)):
         raise ConnectionError(
