@@ -119,6 +119,7 @@ class TrainingNeeds(NamedTuple):
     expert: int = 1
     balance: str = "none"
     context: int = 1
+    lora_dropout: bool = False
 
 
 class Layer(Protocol):

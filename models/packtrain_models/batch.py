@@ -21,6 +21,7 @@ from packtrain_models.devices.backend import to_device
 from packtrain_models.devices.segments import Segments
 
 PADDING = -1  # takes the place of a token's sample
+IN_AN_ANSWER = "in an answer"  # where a pair's prompt is trained too, the field that is false for its tokens
 
 
 class PreferencePairs(NamedTuple):
@@ -29,6 +30,7 @@ class PreferencePairs(NamedTuple):
     bounds: Tensor  # [2 x pairs + 1], where each answer's tokens begin among `trained`
     sources: Tensor  # [pairs], numbered as for the tokens
     reference: Tensor  # [pairs, 2], the answers' scores under the initial model, or NaN
+    last_tokens: Tensor  # [2 x pairs], the index of each side's last token
 
 
 class SharedPrefixes(NamedTuple):
@@ -90,6 +92,7 @@ class TokenBatch:
     fields: Mapping[str, Tensor] = field(default_factory=dict)  # by name, [trained] or [trained, any]
     pairs: PreferencePairs | None = None
     prefixes: SharedPrefixes | None = None
+    dropout_keys: Tensor | None = None  # [tokens], if the batch is trained with LoRA's dropout
     share: BatchShare | None = None
 
     @property
@@ -117,6 +120,11 @@ class TokenBatch:
         return self._tiles if self.share else [self]
 
     @property
+    def whole(self) -> TokenBatch:
+        """The whole micro-batch, if this is a share that refers to it, and otherwise this batch itself."""
+        return self.share.whole.batch if self.share and self.share.whole else self
+
+    @property
     def tile(self) -> Tile | None:
         """Where this tile lies in the rank's share, or None if the micro-batch was not cut."""
         return self.share.tiles[0] if self.share else None
@@ -135,6 +143,7 @@ class TokenBatch:
                 sources=self.sources[tile.trained],
                 fields={name: values[tile.trained] for name, values in self.fields.items()},
                 prefixes=self._prefixes_of(tile),
+                dropout_keys=None if self.dropout_keys is None else self.dropout_keys[tile.tokens],
                 share=BatchShare((tile,), self.share.document_lengths[tile.tokens]),
             )
             for tile in self.share.tiles

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from packtrain_models.batch import PADDING, PreferencePairs, TokenBatch
+from packtrain_models.batch import IN_AN_ANSWER, PADDING, PreferencePairs, TokenBatch
 from packtrain_models.config import IGNORE
 
 
@@ -23,6 +23,7 @@ def build_batch(
     fields: Mapping[str, Tensor] = {},
     multiple: int = 1,
     pairs: bool = False,
+    trains_prompts: bool = False,
     reference: Tensor | None = None,
 ) -> TokenBatch:
     """Flatten rows of tokens into a micro-batch. There may be no rows at all.
@@ -33,6 +34,7 @@ def build_batch(
     for every token with a label. The result is padded with untrained tokens to a multiple of `multiple`.
 
     With `pairs`, the documents are each pair's chosen and then its rejected one, and the rows' padding is left out.
+    With `trains_prompts`, every token of a chosen document gets its target, and the batch can have no other fields.
     """
     samples = torch.arange(len(tokens))[:, None] if samples is None else samples
     sources = torch.tensor(-1) if sources is None else sources
@@ -44,6 +46,11 @@ def build_batch(
     padding[2] = torch.arange(padding.shape[1])
     tokens, labels, positions, samples, sources = torch.cat((columns, padding), 1)
     bounds = F.pad((positions == 0).nonzero()[:, 0], (0, 1), value=len(positions))
+    if trains_prompts:
+        is_in_an_answer = labels != IGNORE
+        is_chosen = ((positions == 0).cumsum(0) % 2 == 1) & (samples != PADDING)
+        labels = tokens.roll(-1).where(is_chosen & (positions.roll(-1) != 0), labels)
+        fields = {IN_AN_ANSWER: is_in_an_answer[labels != IGNORE]}
     trained = (labels != IGNORE).nonzero()[:, 0]
     among_trained = torch.searchsorted(trained, bounds)
     batch = TokenBatch(
@@ -63,4 +70,5 @@ def build_batch(
         return batch
     sides = bounds[bounds <= count]
     reference = torch.full((len(sides) // 2, 2), torch.nan) if reference is None else reference
-    return replace(batch, pairs=PreferencePairs(among_trained[: len(sides)], sources[sides[:-1:2]], reference))
+    answer_bounds = among_trained[: len(sides)]
+    return replace(batch, pairs=PreferencePairs(answer_bounds, sources[sides[:-1:2]], reference, sides[1:] - 1))

@@ -36,14 +36,23 @@ def share_prefixes(batch: TokenBatch, short_length: int | None, multiple: int = 
     branches = forest.lengths + [len(padding)] * bool(len(padding))
     depths = forest.depths + [0] * bool(len(padding))
     places = torch.from_numpy(forest.places)
+
+    def moved(indices: Tensor) -> Tensor:
+        return places[np.searchsorted(real, indices.numpy())]
+
+    def computed(values: Tensor, filler: int = 0) -> Tensor:
+        return F.pad(values[first_uses], (0, len(padding)), value=filler)
+
     return replace(
         batch,
-        tokens=F.pad(batch.tokens[first_uses], (0, len(padding))),
+        tokens=computed(batch.tokens),
         positions=torch.cat((batch.positions[first_uses], padding)),
-        samples=F.pad(batch.samples[first_uses], (0, len(padding)), value=PADDING),
+        samples=computed(batch.samples, PADDING),
         bounds=_bounds(branches),
         lengths=tuple(branches),
-        trained=places[np.searchsorted(real, batch.trained.numpy())],
+        trained=moved(batch.trained),
+        pairs=batch.pairs and batch.pairs._replace(last_tokens=moved(batch.pairs.last_tokens)),
+        dropout_keys=None if batch.dropout_keys is None else computed(batch.dropout_keys),
         prefixes=SharedPrefixes(
             lengths=tuple(filter(None, sequences.shared)),
             depths=tuple(depths),

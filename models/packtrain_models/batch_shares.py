@@ -60,6 +60,7 @@ def share_of(
         sources=batch.sources[trained_indices],
         fields={name: values[trained_indices] for name, values in batch.fields.items()},
         pairs=None,
+        dropout_keys=None if batch.dropout_keys is None else share(batch.dropout_keys),
         prefixes=prefixes,
         share=BatchShare(tiles, share(batch.document_lengths()).int(), whole),
     )

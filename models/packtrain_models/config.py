@@ -38,6 +38,8 @@ class ModelConfig:
     parameter_changes: tuple[tuple[str, TensorSpec], ...] = ()
     lora_scale: float = 1.0
     other_lora_scales: tuple[tuple[str, float], ...] = ()  # for the modules whose scale is not `lora_scale`
+    lora_dropout: float = 0.0
+    lora_is_rank_stabilized: bool = False  # it changes only how an adapter's config states the scales
     implementation: str = "native"  # or "transformers"
     balance: str = "none"  # as the recipe's `moe.balance`
 

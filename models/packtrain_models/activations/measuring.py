@@ -35,6 +35,7 @@ from packtrain_models.batch import TokenBatch
 from packtrain_models.batch_builder import build_batch
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.fast_paths import FastPath
+from packtrain_models.layers.dropout import with_dropout_keys
 from packtrain_models.layers.execution import Execution, sharding_of
 from packtrain_models.layers.kernels import Kernels
 from packtrain_models.layers.model import ModelShard, StagePart
@@ -105,13 +106,14 @@ def _sample(config: ModelConfig, setting: MemorySetting, shard: ModelShard) -> T
     sizes = {size for parameter in shard.parameters() for size in parameter.shape}
     while sizes & {tokens, tokens // 2, tokens // setting.tensor.ranks, tokens // leaves}:
         tokens += multiple
-    return _batch_without_values(tokens)
+    return _batch_without_values(tokens, bool(config.lora_dropout))
 
 
 @functools.lru_cache(maxsize=64)
-def _batch_without_values(tokens: int) -> TokenBatch:
+def _batch_without_values(tokens: int, has_dropout: bool) -> TokenBatch:
     ids = torch.zeros(1, tokens, dtype=torch.int64)
     batch = build_batch(ids, ids, torch.arange(tokens)[None])
+    batch = with_dropout_keys(batch, 0, 0) if has_dropout else batch
     return batch.map(lambda values: values.to("meta"))
 
 

@@ -17,7 +17,7 @@ from packtrain_models.adapters import (
 )
 from packtrain_models.config import ModelConfig
 from packtrain_models.files.peft_experts import names_in_peft
-from packtrain_models.files.peft_settings import multimodal_name
+from packtrain_models.files.peft_settings import lora_divisor, multimodal_name
 from packtrain_models.parameters import is_adapter, new_rows_name
 
 
@@ -36,6 +36,7 @@ def adapter_contents(config: ModelConfig) -> dict[str, str]:
     adapted = adapted_projections(config)
     renamed = names_in_peft([module for module in adapted if is_expert_stack(config, module)])
     contents = {renamed.get(name, name): name for name in config.parameters if is_adapter(name)}
+    contents |= {name: name for name in config.added_parameters if config.parameters[name].trains}
     for module in modules_in_full(config):
         contents |= {name: name for name in config.base_parameters if name.startswith(f"{module}.")}
         contents |= {f"{module}.weight": config.output} if module == vocabulary_modules(config)[1] else {}
@@ -68,13 +69,14 @@ def describe_adapter(
         (config.parameters[pair_names(config, module_name)[0]].shape[-2], config.scale_of(module_name))
         for module_name in adapted
     )
+    sizes = dict(zip(named(adapted), ranks_and_scales, strict=True)) | dict(other_modules)
     in_full = [*named(modules_in_full(config)), *others_in_full]
     tables = [table for table in config.vocabulary_tables if new_rows_name(table) in config.parameters]
     rows = {table.split(".")[-2]: list(config.new_tokens) for table in tables}
     return {
         "peft_type": "LORA",
-        **_ranks_and_alphas(dict(zip(named(adapted), ranks_and_scales, strict=True)) | dict(other_modules)),
-        "lora_dropout": 0.0,
+        **_ranks_and_alphas(sizes, config.lora_is_rank_stabilized),
+        "lora_dropout": 0.0 if stacks else config.lora_dropout,  # PEFT refuses to load dropout beside stacks of experts
         "target_modules": kinds if is_by_kind and not is_multimodal else [*named(modules), *other_modules],
         **({"target_parameters": named(stacks)} if stacks else {}),
         **({"fan_in_fan_out": True} if modules and config.architecture.projections.get(modules[0]) else {}),
@@ -86,11 +88,11 @@ def describe_adapter(
     }
 
 
-def _ranks_and_alphas(sizes: Mapping[str, tuple[int, float]]) -> dict[str, Any]:
+def _ranks_and_alphas(sizes: Mapping[str, tuple[int, float]], is_rank_stabilized: bool) -> dict[str, Any]:
     """State the most usual rank and alpha, and a pattern for each module that has others."""
 
     def alpha_of(rank: int, scale: float) -> float:
-        alpha = round(float(scale * rank), 12)
+        alpha = round(float(scale * lora_divisor(rank, is_rank_stabilized)), 12)
         return int(alpha) if alpha.is_integer() else alpha
 
     usual = Counter(sizes.values()).most_common(1)[0][0]
@@ -99,4 +101,5 @@ def _ranks_and_alphas(sizes: Mapping[str, tuple[int, float]]) -> dict[str, Any]:
         "rank_pattern": {pattern: rank for pattern, (rank, _) in others.items()},
         "alpha_pattern": {pattern: alpha_of(*size) for pattern, size in others.items()},
     }
-    return {"r": usual[0], "lora_alpha": alpha_of(*usual), **(patterns if others else {})}
+    stabilized = {"use_rslora": True} if is_rank_stabilized else {}
+    return {"r": usual[0], "lora_alpha": alpha_of(*usual), **stabilized, **(patterns if others else {})}

@@ -42,6 +42,7 @@ class Adapter:
     in_full: Sequence[str] = ()  # the base model's tensors that train beside the LoRA matrices
     exceptions: Mapping[str, tuple[int, float]] = field(default_factory=dict)  # modules of another rank or scale
     token_ids: Sequence[int] = ()  # the tokens whose rows the adapter holds
+    is_rank_stabilized: bool = False
 
 
 class LoraUpdate(NamedTuple):
@@ -154,7 +155,15 @@ def read_adapter(folder: Path, config: ModelConfig, knows_new_tokens: bool = Tru
     exceptions = {module: size for module, size in file.sizes.items() if size != usual}
     known_ids = [token for token in token_ids if token < config.vocab_size]
     return Adapter(
-        modules, settings.rank, float(settings.alpha), usual[1], settings.dropout, in_full, exceptions, known_ids
+        modules,
+        settings.rank,
+        float(settings.alpha),
+        usual[1],
+        settings.dropout,
+        in_full,
+        exceptions,
+        known_ids,
+        settings.is_rank_stabilized,
     )
 
 

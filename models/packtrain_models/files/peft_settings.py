@@ -32,6 +32,11 @@ def multimodal_name(name: str) -> str:
     return re.sub(r"^model\.", "model.language_model.", name)
 
 
+def lora_divisor(rank: int, is_rank_stabilized: bool) -> float:
+    """Return what `alpha` is divided by to give the scale of a module's update."""
+    return math.sqrt(rank) if is_rank_stabilized else rank
+
+
 @dataclass(frozen=True)
 class PeftSettings:
     """The content of an adapter_config.json, with PEFT's defaults and its rules for matching modules."""
@@ -53,9 +58,13 @@ class PeftSettings:
         ranks = [settings.rank, *settings._pattern("rank_pattern").values()]
         alphas = [settings.alpha, *settings._pattern("alpha_pattern").values()]
         are_numbers = all(type(n) in (int, float) and math.isfinite(n) for n in (*alphas, settings.dropout))
-        if not (are_numbers and all(type(rank) is int for rank in ranks)) or min(*ranks, *alphas) <= 0:
+        if (
+            not (are_numbers and all(type(rank) is int for rank in ranks))
+            or min(*ranks, *alphas) <= 0
+            or not 0 <= settings.dropout < 1
+        ):
             raise ModelError(
-                f"{path}: r must be a positive integer, lora_alpha a positive number, and lora_dropout a number"
+                f"{path}: r must be a positive integer, lora_alpha a positive number, and lora_dropout a number below 1"
             )
         return settings
 
@@ -70,6 +79,10 @@ class PeftSettings:
     @property
     def dropout(self) -> float:
         return self.raw.get("lora_dropout") or 0
+
+    @property
+    def is_rank_stabilized(self) -> bool:
+        return bool(self.raw.get("use_rslora"))
 
     @property
     def version(self) -> tuple[int, ...] | None:
@@ -98,7 +111,7 @@ class PeftSettings:
         """Return the factor of the module's update. An empty name stands for the modules that no pattern matches."""
         rank = self.rank_of(module) if module else self.rank
         alpha = self._for_module("alpha_pattern", module, self.alpha) if module else self.alpha
-        return alpha / (math.sqrt(rank) if self.raw.get("use_rslora") else rank)
+        return alpha / lora_divisor(rank, self.is_rank_stabilized)
 
     def _matches(self, pattern: str, module: str) -> bool:
         try:

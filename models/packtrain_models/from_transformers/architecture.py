@@ -155,6 +155,12 @@ class TransformersModel:
             )
         if refusal := self._refusal_for_the_experts(use):
             return refusal
+        has_own_experts = not self.routers and any(0 < spec.used_share < 1 for spec in self.table.values())
+        if use.lora_dropout and (has_own_experts or not self.strategy.is_packed):
+            return (
+                "lora.dropout needs to know which token each row of a linear layer's input belongs to, and this model "
+                f"runs {'its own experts' if has_own_experts else 'one document at a time'}; set lora.dropout=0"
+            )
         if self.longest and use.seq_len > self.longest:
             return f"data.seq_len is {use.seq_len}, but this model has {self.longest} positions; use that many or fewer"
         if use.adds_tokens and self.fixed_vocabulary:

@@ -22,13 +22,22 @@ class Documents:
     The model's modules share this object, since not every model passes further arguments on to them.
     """
 
-    current: TilePass
+    _current: TilePass
 
     def __init__(self, execution: Execution) -> None:
         self.execution = execution
         # If False, attention becomes a function of each token alone, which shows whether anything else mixes tokens.
         self.mixes_tokens = True
         self.attention_calls: set[AttentionCall] = set()  # each kind of call that the model has made
+
+    @property
+    def current(self) -> TilePass:
+        return self._current
+
+    @current.setter
+    def current(self, current: TilePass) -> None:
+        self._current = current
+        self.execution.token_keys.current = current.batch.dropout_keys
 
     @property
     def batch(self) -> TokenBatch:
@@ -51,7 +60,9 @@ class Documents:
         try:
             for number, length in enumerate(packed.lengths):
                 bounds = packed.bounds[number : number + 2] - packed.bounds[number]
-                self.current = replace(packed_pass, batch=replace(packed, lengths=(length,), bounds=bounds))
+                keys = None if packed.dropout_keys is None else packed.dropout_keys.split(packed.lengths)[number]
+                document = replace(packed, lengths=(length,), bounds=bounds, dropout_keys=keys)
+                self.current = replace(packed_pass, batch=document)
                 document_leaves = [
                     leaf if cut is None else cut[number] for leaf, cut in zip(leaves, pieces, strict=True)
                 ]

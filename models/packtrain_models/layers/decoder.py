@@ -51,6 +51,7 @@ class BlockLayer(nn.Module):
         self.kind = tuple(block.attention), type(block.mlp)  # blocks that agree in this make the same collectives
         self.mixer = build_sublayer(block.mixer, config, execution)
         self.mlp = build_sublayer(block.mlp, config, execution)
+        self._token_keys = execution.token_keys
         self._ropes = [rope for sublayer in block for rope in sublayer.ropes]
 
     def forward(self, x: Tensor, tiles: Sequence[TilePass]) -> Tensor:
@@ -59,6 +60,7 @@ class BlockLayer(nn.Module):
         return self._sublayers(x, tiles[0])
 
     def _sublayers(self, x: Tensor, tile: TilePass) -> Tensor:
+        self._token_keys.current = tile.batch.dropout_keys  # here, since recomputation comes after other passes
         x = x + self.mixer(x, tile)
         return x + self.mlp(x, tile)
 
@@ -69,6 +71,7 @@ class BlockLayer(nn.Module):
     def store_keys(self, x: Tensor, tile: TilePass) -> None:
         """Compute only a tile's keys and values, and store them for the later tiles."""
         assert isinstance(self.mixer, AttentionLayer)
+        self._token_keys.current = tile.batch.dropout_keys
         self.mixer.store_keys(x, self._with_angles(tile))
 
     def _with_angles(self, tile: TilePass) -> TilePass:

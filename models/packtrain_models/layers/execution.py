@@ -17,6 +17,7 @@ from packtrain_models.devices.segments import Scores
 from packtrain_models.layers.collectives import TensorGroup
 from packtrain_models.layers.deferral import Deferral
 from packtrain_models.layers.dispatch import ExpertGroup
+from packtrain_models.layers.dropout import TokenKeys
 from packtrain_models.layers.exchange import ExchangeGroup
 from packtrain_models.layers.kernels import Kernels
 from packtrain_models.layers.offload import Offloader
@@ -57,6 +58,7 @@ class Execution:
     # The memory estimate puts stand-ins for kernels here. Attention's last argument says whether there are sinks.
     attention: Callable[[Tensor, Tensor, Tensor, Scores, bool], Tensor] | None = None
     recurrent_kernels: Any = None
+    token_keys: TokenKeys = field(default_factory=TokenKeys)  # for LoRA's dropout
     leaf: int = 0  # which of the rank's leaves this makes parameters for
 
     @property

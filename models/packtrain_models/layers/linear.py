@@ -16,6 +16,7 @@ from torch.autograd import Function
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.backend import matmul
 from packtrain_models.layers.collectives import ChunkProduct, PartialProduct, TensorGroup
+from packtrain_models.layers.dropout import Dropout
 from packtrain_models.layers.elementwise import build_elementwise
 from packtrain_models.layers.execution import Execution
 from packtrain_models.layers.gradient_buffers import GradientBuffers, gradient_sum
@@ -24,6 +25,7 @@ from packtrain_models.layers.products import DENSE
 from packtrain_models.layers.weights import TransposedWeight, Weight, build_weight, joined, register_fused
 from packtrain_models.parameters import ParameterTable, lora_names, trains
 from packtrain_models.parts.elementwise import Elementwise
+from packtrain_models.sharding import boxes_of
 
 
 class _BackwardNeeds(NamedTuple):
@@ -67,9 +69,17 @@ class _Leaf(NamedTuple):
         for number, (module, name) in enumerate(zip(modules, names, strict=True)):
             columns = slice(start, start + table[name].shape_at(execution.place)[is_transposed])
             for pair in register_pair(owner, str(number), config, execution, module, lora_names(module)):
-                pairs.append(pair._replace(columns=columns))
+                pairs.append(pair._replace(columns=columns, dropout=_dropout_of(module, config, execution)))
             start = columns.stop
         return cls(stored, AdaptedWeight(TransposedWeight(stored) if is_transposed else stored, pairs), biases)
+
+
+def _dropout_of(module: str, config: ModelConfig, execution: Execution) -> Dropout | None:
+    """Return the dropout on the columns of a module's input that this leaf has."""
+    if not config.lora_dropout:
+        return None
+    (box,) = boxes_of(config.parameters[lora_names(module)[0]], execution.place)
+    return Dropout(config.lora_dropout, module, range(box.left, box.right), execution.kernels)
 
 
 class _Linear(nn.Module):
@@ -98,6 +108,7 @@ class _Linear(nn.Module):
         self.weight_size = sum(spec.size_at(leaf.place) for spec in specs for leaf in execution.leaves)
         self.leaves = [_Leaf.build(self, config, leaf, modules) for leaf in execution.leaves]
         self.weights = [leaf.weight for leaf in self.leaves]
+        self._token_keys = execution.token_keys
         self._before = build_elementwise(before, self, config, execution) if before else None
 
     def _multiply(self, function: Any, sources: Sequence[Tensor], *biases: Tensor) -> Any:
@@ -108,6 +119,11 @@ class _Linear(nn.Module):
         joins = [inputs[0].new_empty(0).requires_grad_()] if self.needs.trains and not inputs[0].requires_grad else []
         parameters = (parameter for weight in self.weights for parameter in weight.parameters)
         return function.apply(self, kept, *inputs, *parameters, *biases, *joins)
+
+    def begin(self, ctx: Any) -> list[AdaptedWeight]:
+        """Return each leaf's weight for this forward pass, and keep them for its backward pass."""
+        ctx.weights = [weight.with_dropout(self._token_keys.current) for weight in self.weights]
+        return ctx.weights
 
     def save(self, ctx: Any, kept: Sequence[Tensor], downs: Sequence[Tensor | None]) -> None:
         """Save what the backward pass needs: each leaf's `down`, and then each input.
@@ -138,10 +154,11 @@ class _Column(Function):
 
     @staticmethod
     def forward(ctx: Any, layer: _Linear, kept: list[Tensor], x: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
-        products = (_product_with(weight.base.matrix().T) for weight in layer.weights)
+        weights = layer.begin(ctx)
+        products = (_product_with(weight.base.matrix().T) for weight in weights)
         all_tokens, outs = layer.group.gather_and_multiply(x, products)
-        downs = [weight.project_down(DENSE, all_tokens) for weight in layer.weights]
-        for weight, out, down in zip(layer.weights, outs, downs, strict=True):
+        downs = [weight.project_down(DENSE, all_tokens) for weight in weights]
+        for weight, out, down in zip(weights, outs, downs, strict=True):
             weight.add_update_(DENSE, out, down)
         layer.save(ctx, kept, downs)
         return tuple(outs)
@@ -149,6 +166,7 @@ class _Column(Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         layer: _Linear = ctx.layer
+        weights: list[AdaptedWeight] = ctx.weights
         *downs, kept = ctx.saved_tensors
         all_tokens: Callable[[], Tensor | None] = lambda: None  # noqa: E731
         if kept is not None:
@@ -162,12 +180,12 @@ class _Column(Function):
 
         grad_x = None
         if ctx.needs_input_grad[2]:
-            grad_x = layer.group.start_combine_leaves(map(input_gradient, layer.weights, grads))
+            grad_x = layer.group.start_combine_leaves(map(input_gradient, weights, grads))
         else:
-            by_leaf = zip(layer.weights, grads, strict=True)
+            by_leaf = zip(weights, grads, strict=True)
             grad_downs += (weight.add_input_gradient_(DENSE, None, grad) for weight, grad in by_leaf)
         x = all_tokens()
-        for weight, grad, down, grad_down in zip(layer.weights, grads, downs, grad_downs, strict=True):
+        for weight, grad, down, grad_down in zip(weights, grads, downs, grad_downs, strict=True):
             weight.add_gradients(DENSE, GradientBuffers(), grad, x, down, grad_down)
         del x
         return _only_input_gradients(ctx, grad_x() if grad_x else None)
@@ -182,12 +200,13 @@ class _Row(Function):
 
     @staticmethod
     def forward(ctx: Any, layer: _Linear, kept: list[Tensor], *tensors: Tensor) -> Tensor:
+        weights = layer.begin(ctx)
         inputs = tensors[: len(kept)]
-        downs = [weight.project_down(DENSE, x) for weight, x in zip(layer.weights, inputs, strict=True)]
+        downs = [weight.project_down(DENSE, x) for weight, x in zip(weights, inputs, strict=True)]
         layer.save(ctx, kept, downs)
 
         def terms() -> Iterator[PartialProduct]:
-            for weight, x, down in zip(layer.weights, inputs, downs, strict=True):
+            for weight, x, down in zip(weights, inputs, downs, strict=True):
                 add = functools.partial(_add_lora, weight, down)
                 yield PartialProduct(x, _product_with(weight.base.matrix().T), add)
 
@@ -198,14 +217,15 @@ class _Row(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         layer: _Linear = ctx.layer
+        weights: list[AdaptedWeight] = ctx.weights
         saved = ctx.saved_tensors
         for bias in (bias for bias in layer.leaves[0].biases if bias.requires_grad):
             for rows in layer.group.token_leaves(grad):
                 gradient_sum(bias).add_(rows.sum(0, dtype=torch.float32))
-        products = (_product_with(weight.base.matrix()) for weight in layer.weights)
+        products = (_product_with(weight.base.matrix()) for weight in weights)
         grad, grad_inputs = layer.group.gather_and_multiply(grad, products)
         count = len(grad_inputs)
-        for weight, grad_x, down, kept in zip(layer.weights, grad_inputs, saved[:count], saved[count:], strict=True):
+        for weight, grad_x, down, kept in zip(weights, grad_inputs, saved[:count], saved[count:], strict=True):
             grad_down = weight.add_input_gradient_(DENSE, grad_x, grad)
             x = None if kept is None else layer.input_from(kept)
             weight.add_gradients(DENSE, GradientBuffers(), grad, x, down, grad_down)

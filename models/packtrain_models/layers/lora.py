@@ -7,6 +7,7 @@ linear, so a rank's part of it joins the sum that the layer needs anyway.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.products import ALL, Products
+from packtrain_models.layers.dropout import Dropout
 from packtrain_models.layers.execution import Execution
 from packtrain_models.layers.gradient_buffers import GradientBuffers, gradient_sum
 from packtrain_models.layers.weights import Weight, joined, register_fused
@@ -28,6 +30,7 @@ class LoraPair(NamedTuple):
     rank: int
     scale: float
     columns: slice = ALL  # of a fused layer's output
+    dropout: Dropout | None = None
 
 
 def register_pair(
@@ -50,6 +53,12 @@ class AdaptedWeight:
         self._ranks = [pair.rank for pair in pairs]
         matrices = (matrix for pair in pairs for matrix in (pair.a, pair.b) if matrix is not None)
         self.parameters = [*base.parameters, *matrices]
+
+    def with_dropout(self, token_keys: Tensor | None) -> AdaptedWeight:
+        """Return the weight for a pass over the tokens with these keys. Without keys, nothing is dropped."""
+        if token_keys is None or not any(pair.dropout for pair in self._pairs):
+            return self
+        return _WithDropout(self.base, self._pairs, token_keys)
 
     def multiply(self, products: Products, x: Any, down: Tensor | None) -> Tensor:
         """Return the layer's output. `down` is `project_down(x)`."""
@@ -89,8 +98,11 @@ class AdaptedWeight:
             parts.append(part if pair.scale == first_scale else part.mul_(pair.scale / first_scale))
         grad_down = joined(parts, 1)
         if grad_x is not None:
-            products.multiply_add_(grad_x, grad_down, self._all_a(products), scale * first_scale)
+            self._add_through_a_(products, grad_x, grad_down, scale * first_scale)
         return grad_down
+
+    def _add_through_a_(self, products: Products, grad_x: Tensor, grad_down: Tensor, scale: float) -> None:
+        products.multiply_add_(grad_x, grad_down, self._all_a(products), scale)
 
     def add_gradients(
         self,
@@ -110,9 +122,10 @@ class AdaptedWeight:
         if x is None:
             return
         self.base.add_gradient(products, buffers, grad, x, scale)
-        if grad_down is None or not any(pair.a.requires_grad for pair in self._pairs):
-            return
-        scale *= self._pairs[0].scale
+        if grad_down is not None and any(pair.a.requires_grad for pair in self._pairs):
+            self._add_to_a(products, buffers, grad_down, x, scale * self._pairs[0].scale)
+
+    def _add_to_a(self, products: Products, buffers: GradientBuffers, grad_down: Tensor, x: Any, scale: float) -> None:
         if len(self._pairs) == 1:
             a = self._pairs[0].a
             accumulator, overwrite = buffers.part_of(a, _part_of_a(products, a))
@@ -130,6 +143,30 @@ class AdaptedWeight:
 
     def _by_pair(self, down: Tensor | None) -> list[tuple[LoraPair, Tensor]]:
         return [] if down is None else list(zip(self._pairs, down.split(self._ranks, 1), strict=True))
+
+
+class _WithDropout(AdaptedWeight):
+    """An `AdaptedWeight` in which each pair sees the input through a mask of its own, as in PEFT."""
+
+    def __init__(self, base: Weight, pairs: Sequence[LoraPair], token_keys: Tensor) -> None:
+        dropouts = [pair.dropout for pair in pairs if pair.dropout]
+        scaled = [pair._replace(scale=pair.scale * each.factor) for pair, each in zip(pairs, dropouts, strict=True)]
+        super().__init__(base, scaled)
+        self._dropped = [functools.partial(dropout, token_keys=token_keys) for dropout in dropouts]
+
+    def project_down(self, products: Products, x: Any) -> Tensor:
+        by_pair = zip(self._pairs, self._dropped, strict=True)
+        return joined([products.multiply(dropped(x), pair.a.mT) for pair, dropped in by_pair], 1)
+
+    def _add_through_a_(self, products: Products, grad_x: Tensor, grad_down: Tensor, scale: float) -> None:
+        for (pair, part), dropped in zip(self._by_pair(grad_down), self._dropped, strict=True):
+            grad_x.add_(dropped(products.multiply(part, pair.a)), alpha=scale)
+
+    def _add_to_a(self, products: Products, buffers: GradientBuffers, grad_down: Tensor, x: Any, scale: float) -> None:
+        for (pair, part), dropped in zip(self._by_pair(grad_down), self._dropped, strict=True):
+            if pair.a.requires_grad:
+                accumulator, overwrite = buffers.part_of(pair.a, ALL)
+                products.add_outer_(accumulator, part, dropped(x), scale, overwrite)
 
 
 def _part_of_a(products: Products, a: Tensor) -> slice:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from packtrain_models.batch import TokenBatch, WholeBatch
+from packtrain_models.batch import IN_AN_ANSWER, PreferencePairs, TokenBatch, WholeBatch
 from packtrain_models.layers.collectives import all_tokens
 from packtrain_models.layers.distillation import REFERENCE_TOP_IDS, DistillationLoss, likeliest_classes
 from packtrain_models.layers.exchange import ExchangeGroup
@@ -60,6 +61,7 @@ class Outputs:
     _context_group: ExchangeGroup
     _whole: WholeBatch | None  # where `batch` has more than this rank's tokens
     scored: Tensor | None = None  # each trained token's cross-entropy, once a method has computed it
+    totals: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)  # what is known of the whole global batch
 
     def hidden_states(self) -> Tensor:
         """Return the final norm's output, as [tokens, hidden]."""
@@ -111,13 +113,27 @@ class Outputs:
         self.scored = -values[:, 2].detach()
         return TokenStatistics(values[:, 2], values[:, 0], values[:, 1], values[:, 3:])
 
-    def answers(self) -> tuple[Answers, Answers]:
-        """Return the chosen and the rejected answers, for an objective whose `data` is pairs."""
-        pairs = self.batch.pairs
-        if pairs is None:
-            raise TypeError('answers() needs preference pairs; give the objective\'s class `data = "pairs"`')
-        scores = -_sums_between(self.token_losses(), pairs.bounds).view(-1, 2)
+    def _pairs(self, method: str) -> PreferencePairs:
+        if self.batch.pairs is None:
+            raise TypeError(f'{method}() needs preference pairs; give the objective\'s class `data = "pairs"`')
+        return self.batch.pairs
+
+    def last_hidden_states(self) -> Tensor:
+        """Return the final norm's output at the last token of each pair's two sides, as [pairs, 2, hidden]."""
+        return self.hidden_states()[self._pairs("last_hidden_states").last_tokens].unflatten(0, (-1, 2))
+
+    def answers(self, token_losses: Tensor | None = None) -> tuple[Answers, Answers]:
+        """Return the chosen and the rejected answers, for an objective whose `data` is pairs.
+
+        Pass the result of `token_losses()` if you need that too, so that it is computed only once.
+        """
+        pairs = self._pairs("answers")
+        losses = self.token_losses() if token_losses is None else token_losses
         counts = pairs.bounds.diff().float().view(-1, 2)
+        if (is_in_an_answer := self.batch.fields.get(IN_AN_ANSWER)) is not None:
+            losses = losses.where(is_in_an_answer, 0)
+            counts = _sums_between(is_in_an_answer, pairs.bounds).view(-1, 2)
+        scores = -_sums_between(losses, pairs.bounds).view(-1, 2)
         chosen, rejected = (Answers(scores[:, n], counts[:, n], pairs.reference[:, n]) for n in range(2))
         return chosen, rejected
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -42,6 +42,7 @@ class ModelFolderContents:
     names: Mapping[str, str] | None = None  # by the text model's name for each tensor, its name in the files
     files: Mapping[str, bytes] = field(default_factory=dict)  # of the tokenizer and the processor
     origin: Mapping[str, Any] = field(default_factory=dict)  # packtrain.json
+    left_out: Collection[str] = ()  # the names of tensors that the folder is not to have
 
     @classmethod
     def of(
@@ -78,6 +79,7 @@ def write_model(
         )
     precision = precision or ("fp32" if error > NOTABLE_ERROR else contents.precision)
     tensors = tensors_on_disk(config, contents.read, contents.is_untied, contents.names)
+    tensors = {name: each for name, each in tensors.items() if name not in contents.left_out}
     write_weights_with_progress(tensors | dict(contents.untrained), folder, DTYPES[precision][0], shard_bytes)
     write_description(contents.described, contents.is_untied, contents.files, folder, precision)
     origin = dict(contents.origin)

@@ -40,6 +40,7 @@ class Progress:
     best_by: str | None = None  # the recipe's `checkpoint.best_by` at the last validation
     scored_on: str | None = None  # a hash of what that validation ranked by; None before manifest version 6
     best_iteration: int = 0  # the first that had the lowest of `best_losses`
+    validations_since_best: int = 0
     grid_exponent: int = 56  # an exact run sums its next gradients in units of 2 to the minus this
     agreed: int = 0  # in an exact run, the last iteration after which all replicas were found to compute alike
 
@@ -49,6 +50,10 @@ class Progress:
         best = tuple(stored.get("best_losses", ()))
         accuracies = tuple(map(tuple, stored.get("accuracies", ())))
         return replace(cls(**stored), recent=recent, best_losses=best, accuracies=accuracies)
+
+    def is_out_of_patience(self, patience: int | None) -> bool:
+        """Return whether `train.patience` ends the run here."""
+        return patience is not None and self.validations_since_best >= patience
 
     def ranking(self, best_by: str | None) -> float | None:
         """Return the figure that ranks checkpoints, of which lower is better.

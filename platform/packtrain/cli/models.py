@@ -94,7 +94,10 @@ def evaluate(
     with Task(f"evaluating {model}"):
         result = evaluate(model, data, overrides)
     lines = [f"task {describe_task(name, scores)}" for name, scores in result.get("tasks", {}).items()]
-    if data:
+    if "pairs" in result:
+        figures = f"accuracy {result['accuracy']:.1%}, loss {result['loss']:.6f}, margin {result['margin']:.4f}"
+        lines.insert(0, f"{figures}, over {result['pairs']:,} pairs")
+    elif data:
         loss, perplexity = (float("nan") if result[key] is None else result[key] for key in ("loss", "perplexity"))
         lines.insert(0, f"loss {loss:.6f}, perplexity {perplexity:.4f}, over {result['tokens']:,} tokens")
     emit(as_json, result, "\n".join(lines))

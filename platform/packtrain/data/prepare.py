@@ -21,6 +21,7 @@ from packtrain.data.order.selection import holds_out_records, packs_records_toge
 from packtrain.data.prompt_sets import PromptPlanner, PromptSet, read_prompt_set
 from packtrain.data.step_source import step_source_of
 from packtrain.errors import InputError
+from packtrain.recipe.cadence import Cadence
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import ENDLESS, Source, SourceWithNumbers
 from packtrain.storage.location import Location, make_room_for_open_files
@@ -51,6 +52,10 @@ class PreparedData:
     @property
     def iterations(self) -> int:
         return min(self.length, self.last_step)
+
+    @property
+    def cadence(self) -> Cadence:
+        return self.planner.cadence(self.length)
 
     @property
     def digests(self) -> list[str]:

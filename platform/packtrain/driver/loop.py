@@ -179,7 +179,9 @@ class Driver:
         iterations = self.recorder.iterations
         checkpoints = self.recorder.checkpoints
         pending = None if checkpoints.is_settled else checkpoints.promised  # first, since the writer's thread moves on
-        return events.ProgressSeen(iterations.last, iterations.furthest, checkpoints.iteration, pending)
+        return events.ProgressSeen(
+            iterations.last, iterations.furthest, checkpoints.iteration, pending, self.recorder.is_out_of_patience
+        )
 
     def _publish(self) -> None:
         self.recorder.publish()

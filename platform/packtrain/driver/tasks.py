@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,48 +12,21 @@ from packtrain.data.documents.marks import UNTRAINED
 from packtrain.data.steps.rows import StepRows
 from packtrain.driver.requests import ScoreRequest
 from packtrain.errors import InputError
-from packtrain.layout.dealing import row_cost
-from packtrain.layout.prefix_groups import PrefixGroups
-from packtrain.layout.step_dealing import deal_step
 from packtrain.node.calls import RankAnswer, ScoreRows, TrainOn
+from packtrain.node.dealing import deal_to_replicas, micro_batches_of, mismatched_answers, shared_tokens
 from packtrain.node.launch import LayoutPlan
 from packtrain_models.config import common_prefix_limit
 from packtrain_models.forest import Forest
 
-Shares = list[list[list[int]]]  # for each replica its micro-batches, each with the numbers of its samples
-
-
-def _shared_tokens(rows: StepRows, prefix_limit: int | None) -> int:
-    return sum(rows.sorted(prefix_limit).shared)
-
-
-def _deal_to_replicas(rows: StepRows, plan: LayoutPlan, iteration: int, one_at_a_time: bool = False) -> Shares:
-    """Pack the samples into micro-batches and deal those. With `one_at_a_time`, each sample is a micro-batch.
-
-    A micro-batch is filled by the tokens that it computes, so a prefix that its samples share counts once.
-    """
-    config = plan.run.config
-    limit = common_prefix_limit(plan.configs)
-    trained = np.add.reduceat(rows.is_trained, rows.starts, dtype=np.int64).reshape(-1, rows.sides).sum(1).tolist()
-    documents = rows.lengths.reshape(-1, rows.sides).tolist()
-    within = [_shared_tokens(rows.take([n]), limit) if rows.pairs else 0 for n in range(len(documents))]
-    by_sample = zip(documents, trained, within, strict=True)
-    costs = [row_cost(config, lengths, count, [shared]) for lengths, count, shared in by_sample]
-    how = plan.layout, plan.run.recipe.train.exact, plan.in_lockstep, plan.replica_speeds
-    if one_at_a_time:
-        return deal_step([1] * len(costs), costs, 1, *how)
-    sizes = (rows.sample_lengths - within).tolist()
-    groups = PrefixGroups(rows.first_sides.sorted(limit), sizes, costs, lambda shared: row_cost(config, [shared], 0))
-    return groups.deal(plan.room(iteration), *how)
-
 
 def training_tasks(rows: StepRows, plan: LayoutPlan, iteration: int) -> list[TrainOn]:
     _refuse_what_does_not_fit(rows, plan, iteration)
-    shares = [[rows.take(samples) for samples in share] for share in _deal_to_replicas(rows, plan, iteration)]
+    shares = micro_batches_of(rows, plan, iteration)
     limit = common_prefix_limit(plan.configs)
-    largest = max(len(batch.tokens) - _shared_tokens(batch, limit) for share in shares for batch in share)
+    largest = max(len(batch.tokens) - shared_tokens(batch, limit) for share in shares for batch in share)
     to_check = shares[0][0] if plan.run.recipe.train.exact else None
-    return [TrainOn(share, rows.count, largest, to_check, rows.settings) for share in shares]
+    by_replica = itertools.zip_longest(shares, mismatched_answers(rows, plan, iteration) or ())
+    return [TrainOn(share, rows.count, largest, to_check, rows.settings, other) for share, other in by_replica]
 
 
 def _refuse_what_does_not_fit(rows: StepRows, plan: LayoutPlan, iteration: int) -> None:
@@ -83,15 +57,14 @@ class ScoringCall:
         self._asked = asked
         self._layout = plan.layout
         self._wanted = np.flatnonzero(rows.is_trained)
-        places = Forest.of(
-            rows.sorted(None if exact else common_prefix_limit(plan.configs)), rows.lengths.tolist()
-        ).places
+        limit = None if exact else common_prefix_limit(plan.configs)
+        places = Forest.of(rows.sorted(limit), rows.lengths.tolist()).places
         _, first, copy_of = np.unique(places[self._wanted], return_index=True, return_inverse=True)
         self._scored_at = self._wanted[first][copy_of]  # for each wanted token, the one that is scored in its place
         tokens = rows.tokens | UNTRAINED
         tokens[self._scored_at] &= ~UNTRAINED
         self._rows = replace(rows, tokens=tokens)
-        self._shares = _deal_to_replicas(self._rows, plan, iteration, one_at_a_time=exact)
+        self._shares = deal_to_replicas(self._rows, plan, iteration, one_at_a_time=exact)
 
     def tasks(self) -> list[ScoreRows]:
         asked = self._asked

@@ -190,6 +190,9 @@ def _drive(
             driver = Driver(prepared, recorder, controls, requests, watchers, connection.embedded)
             driver.state.replicas = resized.get(parallel, driver.state.replicas)
             driver.run()
+            if recorder.is_out_of_patience:
+                recorder.events.add("early_stop", recorder.why_it_ended_early, iteration=recorder.checkpoints.iteration)
+                requests.fail(RunError(recorder.why_it_ended_early))
             resized = {parallel: driver.state.replicas}
             if (
                 controls.stop

@@ -51,7 +51,8 @@ def _observe(state: ControllerState, event: events.Observation) -> None:
             state.statuses = {each.number: each for each in groups if each.number in state.group_nodes}
             state.lost_groups = lost
             state.groups_are_fresh = fresh
-        case events.ProgressSeen(iteration, furthest, last_checkpoint, pending):
+        case events.ProgressSeen(iteration, furthest, last_checkpoint, pending, is_out_of_patience):
+            state.is_out_of_patience = is_out_of_patience
             state.iteration = iteration
             state.furthest = furthest
             state.last_checkpoint = last_checkpoint

@@ -37,6 +37,7 @@ class ProgressSeen:
     furthest: int
     last_checkpoint: int
     pending_checkpoint: int | None = None  # what the last will be, while the storage has changes to take
+    is_out_of_patience: bool = False  # the last checkpoint ends the run early
 
 
 @dataclass(frozen=True)

@@ -101,6 +101,7 @@ class ControllerState:
     stop_reason: str | None = None
     resize_requested: str | None = None  # the size in words, until the run has begun to take it
     waits_for_the_loop: bool = False
+    is_out_of_patience: bool = False
     loop_ended_at: int | None = None
 
     # What has been ordered.
@@ -170,7 +171,7 @@ class ControllerState:
     @property
     def is_complete(self) -> bool:
         has_the_last_step = self.loop_ended_at is not None and self.newest_checkpoint >= self.loop_ended_at
-        return has_the_last_step or self.newest_checkpoint >= self.settings.iterations
+        return has_the_last_step or self.is_out_of_patience or self.newest_checkpoint >= self.settings.iterations
 
     @property
     def fewest_groups(self) -> int:

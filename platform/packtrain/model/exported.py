@@ -24,6 +24,7 @@ from packtrain.model.files import (
     weights_folder,
 )
 from packtrain.model.kept_inputs import with_inputs_restored
+from packtrain.model.reward_head import HEAD, as_a_classifier, is_a_reward_model
 from packtrain.model.untrained import Untrained
 from packtrain.plugins.user_code import import_model_code
 from packtrain.recipe.learning import ObjectiveSection
@@ -83,7 +84,7 @@ def contents_of(checkpoint: StoredCheckpoint, run: Location, original_base: bool
     config = config_of(checkpoint)
     has_frozen = any(spec.is_frozen for spec in checkpoint.parameters.values())
     frozen = initial_reader(checkpoint, run, original_base) if has_frozen else None
-    untrained = untrained_of(checkpoint, run)
+    untrained = Untrained(is_whole=False) if is_a_reward_model(config) else untrained_of(checkpoint, run)
     contents = ModelFolderContents.of(checkpoint, frozen, is_multimodal=untrained.names is not None)
     tensors = {name: as_written(each, config) for name, each in untrained.tensors.items()}
     if untrained.names is not None and (changes := changes_beside_the_text_model(checkpoint, run)):
@@ -96,6 +97,9 @@ def contents_of(checkpoint: StoredCheckpoint, run: Location, original_base: bool
         origin[MERGED_INTO_QUANTIZED] = True
     described = contents.described if untrained.is_whole else _without_a_draft_layer(contents.described)
     files = untrained.files | files
+    if is_a_reward_model(config):
+        described, files = as_a_classifier(described, files)
+        contents = replace(contents, left_out=(config.architecture.output,), is_untied=False)
     return replace(contents, described=described, untrained=tensors, names=untrained.names, files=files, origin=origin)
 
 
@@ -122,7 +126,7 @@ def changes_beside_the_text_model(checkpoint: StoredCheckpoint, run: Location) -
 def refuse_what_no_adapter_holds(config: ModelConfig, run: Location) -> None:
     if not (adapted := adapted_projections(config)):
         raise InputError(f"{run} was not trained with lora, so it has no adapter; export the whole model")
-    if others := [name for name in config.added_parameters if config.parameters[name].trains]:
+    if others := [name for name in config.added_parameters if config.parameters[name].trains and name != HEAD]:
         raise InputError(f"{run} also trained {others[0]}, which an adapter cannot hold; export the whole model")
     for module in {*vocabulary_modules(config)} & {*adapted}:
         if new_rows_name(weight_name(config, module)) in config.parameters:

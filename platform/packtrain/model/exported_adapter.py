@@ -28,6 +28,7 @@ from packtrain.model.exported import (
     untrained_of,
 )
 from packtrain.model.files import stored_precision, weights_folder
+from packtrain.model.reward_head import as_a_classifier, is_a_reward_model
 from packtrain.recipe.paths import is_in_a_jobs_folder
 from packtrain.recipe.sections import Model
 from packtrain.storage.location import Location
@@ -56,6 +57,9 @@ def write_adapter(checkpoint: StoredCheckpoint, run: Location, folder: Path, pre
         write_tensors(tensors, file, DTYPES[precision][0])
     model = stored_recipe_of(checkpoint, run).model
     described |= _class_to_load(multimodal) | {"base_model_name_or_path": model.source, "revision": model.revision}
+    if is_a_reward_model(config):  # PEFT trains and saves the head of such a task by itself
+        described["task_type"] = "SEQ_CLS"
+        files = as_a_classifier(described_config(checkpoint, False), files)[1]
     write_files(files | {ADAPTER_CONFIG: json.dumps(described, indent=2).encode()}, folder)
     write_origin({"run": str(run), "iteration": checkpoint.iteration, "precision": precision}, folder)
     warn_of_a_lost_bias(config)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from packtrain.errors import InputError
 from packtrain.model.files import adapter_folder, model_config, published_config, with_the_code_of_its_run
 from packtrain.model.groups import check_groups
+from packtrain.model.reward_head import with_a_reward_head
 from packtrain.plugins.objectives import ObjectiveCode, load_objective
 from packtrain.plugins.optimizers import with_slots_of
 from packtrain.plugins.own_optimizer import load_optimizer
@@ -20,6 +22,7 @@ from packtrain_models.adapters import (
     kind_of,
     projections,
     tensors_of_modules,
+    vocabulary_modules,
     weight_name,
     with_frozen,
     with_lora,
@@ -31,6 +34,7 @@ from packtrain_models.balancing import with_balance
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
 from packtrain_models.files.peft_folder import Adapter, read_adapter
+from packtrain_models.files.peft_settings import lora_divisor
 from packtrain_models.quantizations import quantization_named
 from packtrain_models.stored.quantization_config import published_quantization, quantization_config
 from packtrain_models.stored.tensors import text_name
@@ -68,8 +72,10 @@ def trained_config(
             config = with_lora(
                 config, adapter.modules, adapter.rank, adapter.scale, adapter.in_full, adapter.exceptions
             )
-            config = config.with_kept_tokens(adapter.token_ids)
+            config = _with_lora_settings(config.with_kept_tokens(adapter.token_ids), adapter, recipe.lora)
         key = "objective.kind"
+        if objective.kind == "reward":
+            config = with_a_reward_head(config)
         if objective.pickled and (added := getattr(objective.create(), "parameters", None)):
             config = config.with_parameters(added(config))
         key = "model.trainable_token_ids"
@@ -78,12 +84,21 @@ def trained_config(
         config = with_new_rows(with_frozen(config, recipe.model.freeze))
     except ModelError as error:
         raise InputError(f"{key}: {error}") from None
+    if config.lora_dropout and (refusal := config.architecture.refusal(use._replace(lora_dropout=True))):
+        raise InputError(refusal)
     if not any(spec.trains for spec in config.parameters.values()):
         raise InputError("model.freeze leaves nothing to train; remove a glob, or add lora")
     config = with_balance(_with_any_quantization(model, config), recipe.moe.balance)
     if new_tokens is not None or not _may_add_tokens(recipe):  # their rows may be a tensor that a glob names
         check_groups(recipe, config)
     return with_slots_of(load_optimizer(recipe.optim), config)
+
+
+def _with_lora_settings(config: ModelConfig, adapter: Adapter, lora: Lora) -> ModelConfig:
+    dropout = adapter.dropout if lora.dropout is None else lora.dropout
+    if dropout and (output := vocabulary_modules(config)[1]) in adapter.modules:
+        raise ModelError(f"dropout is not implemented for LoRA on {output}; set lora.dropout=0, or use other targets")
+    return replace(config, lora_dropout=dropout, lora_is_rank_stabilized=adapter.is_rank_stabilized)
 
 
 def _with_trainable_tokens(config: ModelConfig, ids: Sequence[int], knows_new_tokens: bool) -> ModelConfig:
@@ -173,18 +188,17 @@ def _adapter(lora: Lora, config: ModelConfig, knows_new_tokens: bool) -> Adapter
         if not modules:
             raise ModelError("modules_to_save has every one of the targets; leave some to LoRA, or use model.freeze")
         alpha = lora.alpha or 2 * rank
-        return Adapter(modules, rank, alpha, alpha / rank, in_full=in_full)
+        is_stabilized = bool(lora.rank_stabilized)
+        scale = alpha / lora_divisor(rank, is_stabilized)
+        return Adapter(modules, rank, alpha, scale, in_full=in_full, is_rank_stabilized=is_stabilized)
     adapter = read_adapter(folder, config, knows_new_tokens)
     _refuse_other_settings(lora, adapter, folder, config)
     return adapter
 
 
 def _refuse_other_settings(lora: Lora, adapter: Adapter, folder: Path, config: ModelConfig) -> None:
-    if adapter.dropout and lora.dropout is None:
-        raise ModelError(
-            f"{folder} has lora_dropout = {adapter.dropout}, which is not implemented; set lora.dropout=0 to go on "
-            "without dropout"
-        )
+    if lora.rank_stabilized not in (None, adapter.is_rank_stabilized):
+        raise ModelError(f"rank_stabilized is not as the adapter in {folder} has it; remove lora.rank_stabilized")
     for key, stated, in_adapter in (("rank", lora.rank, adapter.rank), ("alpha", lora.alpha, adapter.alpha)):
         if stated and stated != in_adapter:
             raise ModelError(f"{key} is {stated}, but the adapter in {folder} has {in_adapter}; remove lora.{key}")

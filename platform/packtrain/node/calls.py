@@ -5,13 +5,23 @@ from __future__ import annotations
 import os
 import pickle
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from packtrain.data.steps.rows import StepRows
 from packtrain.data.steps.settings import StepSettings
 from packtrain_models.boxes import Slice
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Mismatched(Generic[T]):
+    """A replica's micro-batches of prompts with other prompts' answers, from which KTO estimates the KL divergence."""
+
+    batches: list[T]
+    count: int  # of such answers, over all replicas
 
 
 @dataclass(frozen=True)
@@ -23,6 +33,7 @@ class TrainOn:
     largest: int  # the tokens in the largest micro-batch of any replica
     to_check: StepRows | None  # in an exact run, a micro-batch that all replicas get
     settings: StepSettings = field(default_factory=StepSettings)
+    mismatched: Mismatched[StepRows] | None = None
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from packtrain.checkpoint.state import SavedState
+from packtrain.checkpoint.state import Progress, SavedState
 from packtrain.data.order.plan import DataPlan
 from packtrain.data.scores import ScoreStore
 from packtrain.data.step_source import CorpusSource, StepSource
@@ -21,6 +21,7 @@ from packtrain.layout.ranks import Layout
 from packtrain.layout.replica_speeds import Speeds
 from packtrain.plugins.objectives import ObjectiveCode, Scorer
 from packtrain.plugins.optimizers import AdamW, UpdateRule
+from packtrain.recipe.cadence import Cadence
 from packtrain.recipe.inputs import INITIAL_ADAPTER, INITIAL_WEIGHTS
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import ENDLESS
@@ -48,6 +49,11 @@ class RunSpec:
     scored_on: Mapping[int, str] = field(default_factory=dict)  # by phase, a hash of what ranks the checkpoints
     weights_key: str = ""  # names the initial weights, for a node's quantised copy of them
     restart: int | None = None  # the first iteration of the next phase that needs other ranks
+    cadence: Cadence = field(default_factory=Cadence)
+
+    def ends_at(self, progress: Progress) -> bool:
+        """Return whether these ranks have nothing to train after this state."""
+        return progress.iteration >= self.last_iteration or progress.is_out_of_patience(self.recipe.train.patience)
 
     @property
     def last_iteration(self) -> int:

@@ -22,11 +22,17 @@ from packtrain.recipe.learning import DEFAULT_TOP_K, ObjectiveSection
 _BUILT_IN_CLASSES = {
     "lm": "packtrain.trainer.objectives.language_modelling:LanguageModelling",
     "dpo": "packtrain.trainer.objectives.dpo:DPO",
+    "simpo": "packtrain.trainer.objectives.simpo:SimPO",
+    "orpo": "packtrain.trainer.objectives.orpo:ORPO",
+    "kto": "packtrain.trainer.objectives.kto:KTO",
+    "reward": "packtrain.trainer.objectives.reward:Reward",
     "distill": "packtrain.trainer.objectives.distill:Distill",
     "policy": "packtrain.trainer.objectives.policy:Policy",
 }
 REFERENCE = "reference_logprobs"  # the field with the log-probability of each token under the objective's scorer
+DESIRABLE = "is_desirable"  # the field that is 1 or 0, as the label of an unpaired answer says
 MOST_FIELDS = 32
+_MEANS_OF_SEQUENCES = ("grpo", "dr_grpo", "gspo")
 
 
 @dataclass(frozen=True)
@@ -82,11 +88,18 @@ class ObjectiveCode:
     pickled: bytes | None = None  # the user's class: by name, or with its code if a script or a notebook defines it
     modules: Modules = field(default_factory=Modules)
     digest: str | None = None  # of the user's code
+    trains_prompts: bool = False  # these two are as `packtrain.Objective` describes them
+    estimates_kl: bool = False
 
     @property
     def is_built_in(self) -> bool:
         """This is false for a class that the user has written."""
         return self.pickled is None
+
+    @property
+    def weighs_sequences(self) -> bool:
+        """This is true if a built-in objective's loss is a mean over sequences, and not over tokens or pairs."""
+        return self.kind == "kto" or (self.kind == "policy" and self.arguments.get("loss") in _MEANS_OF_SEQUENCES)
 
     @property
     def temperature(self) -> float:
@@ -113,8 +126,8 @@ def load_objective(section: ObjectiveSection) -> ObjectiveCode:
     temperature = section.temperature or 1.0
     if section.kind == "lm":
         return ObjectiveCode()
-    if section.kind == "dpo":
-        return ObjectiveCode("dpo", {"beta": section.beta or 0.1}, pairs=True, scorer=Scorer())
+    if section.kind in ("dpo", "simpo", "orpo", "kto", "reward"):
+        return _preference_objective(section)
     if section.kind == "distill":
         arguments: dict[str, Any] = {"temperature": temperature, "top_k": section.top_k or DEFAULT_TOP_K}
         return ObjectiveCode("distill", arguments, scorer=Scorer("teacher", **arguments))
@@ -129,6 +142,23 @@ def load_objective(section: ObjectiveSection) -> ObjectiveCode:
     return _load_a_users_class(section)
 
 
+def _preference_objective(section: ObjectiveSection) -> ObjectiveCode:
+    """Return an objective on pairs or labelled answers, with TRL's defaults.
+
+    A setting that changes nothing adds no argument, since the arguments are a part of a stored run's identity.
+    """
+    kind = section.kind
+    stated = {key: value for key, value in section if value and key not in ("kind", "path") and value != "sigmoid"}
+    arguments = ({} if kind == "reward" else {"beta": 2.0 if kind == "simpo" else 0.1}) | stated
+    if kind == "kto":
+        return ObjectiveCode(kind, arguments, fields=(DESIRABLE,), scorer=Scorer(), estimates_kl=True)
+    if kind == "simpo":
+        arguments["gamma"] = 0.5 if section.gamma is None else section.gamma
+    trains_prompts = kind == "orpo" and section.lm_loss_on != "answer"
+    scorer = Scorer() if kind == "dpo" else None
+    return ObjectiveCode(kind, arguments, pairs=True, scorer=scorer, trains_prompts=trains_prompts)
+
+
 def _load_a_users_class(section: ObjectiveSection) -> ObjectiveCode:
     arguments = section.options | ({} if section.beta is None else {"beta": section.beta})
     with loading("objective.kind", section.kind, section.path):
@@ -138,6 +168,7 @@ def _load_a_users_class(section: ObjectiveSection) -> ObjectiveCode:
     _check_declarations(section.kind, objective)
     pairs = getattr(objective, "data", "") == "pairs"
     fields = tuple(getattr(objective, "fields", ()))
+    fields += (DESIRABLE,) if getattr(objective, "data", "") == "labelled" and DESIRABLE not in fields else ()
     scorer = getattr(objective, "scorer", None) or (Scorer() if getattr(objective, "needs_reference", False) else None)
     _check_scorer(section, scorer, pairs, fields)
     records_bring_scores = REFERENCE in fields and not (pairs and scorer)
@@ -151,6 +182,8 @@ def _load_a_users_class(section: ObjectiveSection) -> ObjectiveCode:
         pickled,
         Modules.around(section.kind, section.path),
         code_digest(section.kind, section.path, objective_class),
+        bool(getattr(objective, "trains_prompts", False)),
+        bool(getattr(objective, "estimates_kl", False)),
     )
 
 
@@ -159,11 +192,15 @@ def _check_declarations(kind: str, objective: Any) -> None:
     data = getattr(objective, "data", "documents")
     if not callable(objective):
         raise InputError(f"objective.kind {kind} has no __call__(self, outputs); see packtrain.Objective")
-    if data not in ("documents", "pairs"):
-        raise InputError(f'objective.kind {kind} has data = {data!r}; use "documents" or "pairs"')
+    if data not in ("documents", "pairs", "labelled"):
+        raise InputError(f'objective.kind {kind} has data = {data!r}; use "documents", "pairs" or "labelled"')
     if getattr(objective, "needs_reference", False) and data != "pairs":
         raise InputError(f'objective.kind {kind} has needs_reference, which scores pairs; add data = "pairs"')
     fields = getattr(objective, "fields", ())
+    if getattr(objective, "trains_prompts", False) and (data != "pairs" or fields):
+        raise InputError(f'objective.kind {kind} has trains_prompts, which needs data = "pairs" and no fields')
+    if getattr(objective, "estimates_kl", False) and data == "pairs":
+        raise InputError(f'objective.kind {kind} has estimates_kl, which is for single answers and not data = "pairs"')
     if not isinstance(fields, list | tuple) or not all(isinstance(name, str) and name.strip() for name in fields):
         raise InputError(f"objective.kind {kind}: fields must be a tuple of names, and is {fields!r}")
     if len({name.strip().casefold() for name in fields}) != len(fields) or len(fields) > MOST_FIELDS:

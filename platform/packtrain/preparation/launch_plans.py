@@ -53,6 +53,7 @@ class LaunchPlanner:
             scored_on={phase.start: _validation_key(prepared, phase.start) for phase in data.phases},
             weights_key=_weights_key(prepared) if config.quantization else "",
             restart=prepared.next_restart(iteration),
+            cadence=prepared.data.cadence,
         )
 
     def plan(

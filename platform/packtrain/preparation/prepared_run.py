@@ -52,6 +52,7 @@ from packtrain.recipe.recipe import Recipe
 from packtrain_models.config import ModelConfig
 
 _CHANGES_TO_THE_CONFIG = ("new_tokens", "kept_tokens", "initial_vocab_size", "lora_scale", "other_lora_scales")
+_LORA_SETTINGS = ("lora_dropout", "lora_is_rank_stabilized")
 
 
 @dataclass(frozen=True)
@@ -175,6 +176,7 @@ class PreparedRun:
     def needs_its_initial_weights(self) -> bool:
         """Whether the run reads its initial weights at every restart too, for frozen weights or to score with them."""
         scores_with_them = not self.source.is_known_ahead or bool(self.scorer and self.scorer.needs_the_initial_weights)
+        scores_with_them |= self.objective.estimates_kl
         return scores_with_them or any(spec.is_frozen for spec in self.config.parameters.values())
 
     def input_folder(self, key: str) -> Path:
@@ -254,6 +256,7 @@ class PreparedRun:
         }
         if self.config.implementation != "native":
             about["implementation"] = self.config.implementation
+        about["changes"] |= {key: value for key in _LORA_SETTINGS if (value := getattr(self.config, key))}
         if self.multimodal:
             about["multimodal"] = self.multimodal
         return about
@@ -268,6 +271,7 @@ def stated_identity(recipe: Recipe, config: ModelConfig, objective: ObjectiveCod
         **({"model.code": recipe.model.code} if recipe.model.code else {}),
         **({"model.quantize": config.quantization.name} if config.quantization else {}),
         "lora.alpha": f"{config.lora_scale} times the rank" if recipe.lora else None,
+        **({"lora.dropout": config.lora_dropout} if config.lora_dropout else {}),
         "moe.balance": None if config.balance == "none" else config.balance,
         **({"optim.kind": recipe.optim.kind} if recipe.optim.kind != "adamw" else {}),
         **{f"optim.options.{key}": value for key, value in recipe.optim.options.items()},

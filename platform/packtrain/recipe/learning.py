@@ -22,10 +22,15 @@ DEFAULT_TOP_K = 64
 # The keys that each built-in objective takes.
 _KEYS = {
     "lm": ("z_loss",),
-    "dpo": ("beta",),
+    "dpo": ("beta", "loss", "label_smoothing"),
+    "simpo": ("beta", "gamma", "label_smoothing"),
+    "orpo": ("beta", "lm_loss_on"),
+    "kto": ("beta", "desirable_weight", "undesirable_weight"),
+    "reward": ("center",),
     "policy": ("clip", "beta", "temperature", "loss", "max_tokens"),
     "distill": ("teacher", "revision", "top_k", "temperature", "lm_weight", "z_loss"),
 }
+_LOSSES = {"dpo": ("sigmoid", "ipo"), "policy": ("dapo", "grpo", "dr_grpo", "gspo", "cispo")}
 _KEYS_OF_A_CLASS = ("beta", "options", "teacher", "revision")
 
 
@@ -33,7 +38,13 @@ class ObjectiveSection(Section):
     kind: Text = "lm"
     beta: NonNegative | None = None
     clip: tuple[Annotated[NonNegative, Field(le=1)], NonNegative] | None = None  # below and above a ratio of 1
-    loss: Literal["dapo", "grpo", "dr_grpo", "gspo", "cispo"] | None = None
+    loss: Literal["dapo", "grpo", "dr_grpo", "gspo", "cispo", "sigmoid", "ipo"] | None = None
+    label_smoothing: Annotated[NonNegative, Field(lt=0.5)] | None = None
+    gamma: NonNegative | None = None  # the margin that SimPO wants
+    lm_loss_on: Literal["conversation", "answer"] | None = None
+    desirable_weight: Positive | None = None
+    undesirable_weight: Positive | None = None
+    center: NonNegative | None = None  # the weight of a reward model's penalty on rewards far from 0
     max_tokens: Count | None = None  # what dr_grpo divides each sequence's loss by
     z_loss: NonNegative = 0.0
     teacher: Text | None = None
@@ -69,6 +80,10 @@ class ObjectiveSection(Section):
             users = " or ".join(kind for kind, keys in _KEYS.items() if idle[0] in keys)
             fix = f"add kind: {users}" if self.kind in _KEYS else "a class of your own takes its settings in options"
             raise ValueError(f"has {idle[0]}, which the {self.kind} objective does not use; {fix}")
+        if self.loss and self.loss not in _LOSSES[self.kind]:
+            raise ValueError(f"has loss {self.loss}, but those of {self.kind} are {', '.join(_LOSSES[self.kind])}")
+        if self.label_smoothing and self.loss == "ipo":
+            raise ValueError("has label_smoothing, which the ipo loss does not use; remove one of them")
         if self.max_tokens and self.loss != "dr_grpo":
             raise ValueError("has max_tokens, which only loss: dr_grpo divides by; an answer's is rollouts.max_tokens")
         if (self.kind == "distill" or self.revision) and not self.teacher:
@@ -87,8 +102,8 @@ class ObjectiveSection(Section):
 
     @property
     def may_take_pairs(self) -> bool:
-        """Whether the objective may train on pairs. DPO does; for a user's class that is known only on import."""
-        return self.kind not in ("lm", "distill", "policy")
+        """Whether the objective may train on pairs. For a user's class, that is known only on import."""
+        return self.kind not in ("lm", "distill", "policy", "kto")
 
 
 class Group(Section):

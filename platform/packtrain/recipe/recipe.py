@@ -140,6 +140,10 @@ class Recipe(Section):
                 "train.exact cannot be had with train.compile, whose kernels depend on the shapes that a rank saw "
                 "first; remove one of them"
             )
+        if self.objective.kind == "reward" and (self.evaluation.tasks or self.evaluation.prompts):
+            raise _bad_key(
+                ("evaluation",), "needs a model that predicts tokens, which a reward model does not; remove it"
+            )
         best_by = self.checkpoint.best_by
         if best_by and best_by not in self.evaluation.accuracies:
             known = ", ".join(self.evaluation.accuracies) or "none, since there are no evaluation.tasks"
@@ -149,7 +153,24 @@ class Recipe(Section):
                 "checkpoint.keep_best goes by the validation loss; set data.validation, or name a task in "
                 "checkpoint.best_by"
             )
+        self._check_what_is_due()
         return self
+
+    def _check_what_is_due(self) -> None:
+        periods = {
+            ("train", "validate_every"): self.train.validate_every,
+            ("checkpoint", "every"): self.checkpoint.every,
+        }
+        for key, every in periods.items():
+            if every == "epoch" and not self.data.sources:
+                raise _bad_key(key, "is epoch, and a run without data.sources has no epochs; give it in iterations")
+            if not isinstance(every, str) and 0 < every < 1 and not self.train.has_a_length:
+                raise _bad_key(key, f"is the share {every} of the run, which needs a length; add train.iterations")
+        if self.train.patience and not (self.data.validation or self.checkpoint.best_by):
+            problem = "goes by the validation loss; set data.validation, or name a task in checkpoint.best_by"
+            raise _bad_key(("train", "patience"), problem)
+        if self.train.patience and not self.checkpoint.best_kept:
+            raise _bad_key(("train", "patience"), "would lose the best checkpoint; set checkpoint.keep_best=1")
 
     def _check_the_origin_of_the_steps(self) -> None:
         if self.rollouts is None:

@@ -40,6 +40,7 @@ Natural = Annotated[int, Field(ge=0, le=1 << 62), BeforeValidator(_no_flag)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_no_flag)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_no_flag)]
 Share = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_no_flag)]
+ShareOfTheRun = Annotated[float, Field(gt=0, lt=1), BeforeValidator(_no_flag)]
 Text = Annotated[str, Field(min_length=1), BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
 
 
@@ -171,7 +172,8 @@ class Lora(Section):
     modules_to_save: tuple[Text, ...] = ()
     source: Text | None = None
     revision: Text | None = None
-    dropout: Literal[0] | None = None
+    dropout: Share | None = None
+    rank_stabilized: bool | None = None
 
     @classmethod
     def _expand(cls, raw: Any) -> Any:
@@ -476,7 +478,8 @@ class Train(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     compile: bool | Literal["auto"] = "auto"
-    validate_every: Count = 100
+    validate_every: Count | ShareOfTheRun | Literal["epoch"] = 100
+    patience: Count | None = None  # validations without a new best, after which the run ends
     validate_samples: Count | None = None
     hang_timeout: Positive | Literal["auto"] = "auto"
     skip_spikes: bool = False
@@ -500,7 +503,7 @@ class Train(Section):
 
 
 class Checkpoint(Section):
-    every: Natural = 500
+    every: Natural | ShareOfTheRun | Literal["epoch"] = 500
     interval: NonNegative | Literal["auto"] = "auto"  # seconds; with 0, checkpoints go by iterations alone
     keep: Count = 3
     keep_every: Natural = 0

@@ -13,8 +13,10 @@ from packtrain.checkpoint.references import Reference, warn_of_damage
 from packtrain.checkpoint.state import DamagedState
 from packtrain.checkpoint.store import StoredCheckpoint
 from packtrain.errors import InputError, RunError
-from packtrain.model.exported import export_model
+from packtrain.model.exported import export_model, stored_recipe_of
 from packtrain.model.exported_adapter import write_base_if_peft_cannot_find_it
+from packtrain.runs.folder import RunFolder
+from packtrain.runs.model_card import FILE, model_card
 from packtrain.text.progress import Task
 
 _DRAFT = ".packtrain-draft"
@@ -74,6 +76,8 @@ def _export(
         export_model(checkpoint, reference.run, draft, precision, "adapter" if adapter else "weights", original_base)
         if adapter:
             write_base_if_peft_cannot_find_it(checkpoint, reference.run, draft, out)
+        card = model_card(checkpoint, stored_recipe_of(checkpoint, reference.run), RunFolder(reference.run), adapter)
+        (draft / FILE).write_text(card, "utf-8")
 
 
 @contextlib.contextmanager

@@ -94,11 +94,14 @@ class Recorder:
         prepared = self._steered.prepared
         self.steps = open_step_log(folder, prepared, self.checkpoints.iteration, self.writer)
         self.prepared = replace(prepared, data=replace(prepared.data, last_step=self.steps.last_step))
+        self.checkpoints.cadence = self.prepared.data.cadence
         self._headline = Headline(self._previous, self.prepared.data, self.prepared.recipe.run.parent)
         self._summarised_at = -math.inf
         self.exactness: exactness.ExactnessConditions | None = checkpoint.about.get("exact") if checkpoint else None
         if self._parent:
             self.steps.check_branch(self.checkpoints.iteration)
+        if self._parent and self.is_out_of_patience:
+            raise InputError("run.from is a checkpoint at which train.patience has ended the run; raise or remove that")
         if self._parent and self.complete:
             raise InputError(
                 f"run.from is at iteration {self.checkpoints.iteration}, where this recipe has ended; a branch's "
@@ -108,7 +111,25 @@ class Recorder:
     @property
     def complete(self) -> bool:
         """Whether the run has nothing left to train."""
-        return self.steps.is_complete(self.checkpoints.iteration, self.prepared.data.iterations)
+        return self.is_out_of_patience or self.steps.is_complete(
+            self.checkpoints.iteration, self.prepared.data.iterations
+        )
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        """Whether the newest checkpoint is one at which `train.patience` ends the run."""
+        state = self.checkpoints.state
+        return state is not None and state.progress.is_out_of_patience(self.prepared.recipe.train.patience)
+
+    @property
+    def why_it_ended_early(self) -> str:
+        assert self.checkpoints.state is not None
+        progress = self.checkpoints.state.progress
+        return (
+            f"train.patience has ended the run at iteration {progress.iteration:,}, after "
+            f"{progress.validations_since_best} validations without a new best; the best is of iteration "
+            f"{progress.best_iteration:,} ({self.folder.location}@best)"
+        )
 
     @property
     def state(self) -> str:
@@ -123,7 +144,7 @@ class Recorder:
     @property
     def length(self) -> int | None:
         """The run's length in iterations. An open-ended run that states none has None until it has ended."""
-        if self.prepared.data.iterations < ENDLESS:
+        if self.prepared.data.iterations < ENDLESS and not self.is_out_of_patience:
             return self.prepared.data.iterations
         return self.checkpoints.iteration if self.complete else None
 
@@ -131,6 +152,7 @@ class Recorder:
         """Tell the user that the run has nothing left to do. Call this in place of entering the recorder."""
         iteration = self.checkpoints.iteration
         advice = self.steps.advice_to_train_further(iteration)
+        advice = "raise or remove train.patience to go on" if self.is_out_of_patience else advice
         self.log.line(f"{self.folder.location} is at iteration {iteration} already; {advice}")
         if self._previous and self._previous["state"] != "finished":  # its driver died at the very end
             self.folder.write_summary(self._previous | {"state": "finished", "iteration": iteration})

@@ -21,6 +21,8 @@ from packtrain.layout.ranks import Layout
 from packtrain.metrics.log import Log
 from packtrain.metrics.records import validation_fields
 from packtrain.model.exported import export_model, initial_reader, recipe_of_the_base
+from packtrain.model.files import published_config
+from packtrain.model.reward_head import is_a_classifiers_config
 from packtrain.model.trained import without_dropout
 from packtrain.node.fork_server import ForkServer
 from packtrain.node.host import torch_has_cuda
@@ -123,16 +125,26 @@ def _folder_or_adapter(target: str) -> dict[str, Any]:
     return {"model": model, "lora": {"source": target}}
 
 
+def _with_its_own_objective(recipe: Recipe, target: str) -> Recipe:
+    """Have a reward model scored as one, whether the target is its run or its export."""
+    if is_a_classifiers_config(published_config(recipe.model)):
+        return recipe.override({"objective": "reward", "model.config.architectures": []})
+    is_reward = is_run(target) and Run(target).recipe.objective.kind == "reward"
+    return recipe.override({"objective": "reward"}) if is_reward else recipe
+
+
 def _recipe(
     target: str, described: dict[str, Any], data: str | None, overrides: Sequence[str], scratch: Path
 ) -> Recipe:
     """Build the recipe that scores the target. Without data or tasks, a run is scored on its own tasks."""
     recipe = Recipe.model_validate(_BASE).override(described | {"data.sources": [data or "DATA"]}).untyped()
-    recipe = recipe.override(overrides)
+    recipe = _with_its_own_objective(recipe, target).untyped().override(overrides)
     _refuse_idle_keys(recipe, recipe.typed, data is not None)
     recipe = recipe.anchored()
     # What is scored is held out. A recipe also needs a source, of which no sample is used.
-    (scratch / "unused.jsonl").write_text(json.dumps({"input_ids": [0] * 2 + [1] * 29}))
+    is_reward = recipe.objective.kind == "reward"
+    unused = {"prompt": "a", "chosen": "b", "rejected": "c"} if is_reward else {"input_ids": [0] * 2 + [1] * 29}
+    (scratch / "unused.jsonl").write_text(json.dumps(unused))
     changes: dict[str, Any] = {"data.sources": [str(scratch / "unused.jsonl")]}
     if data is not None:
         changes["data.validation"] = [dict(source) for source in recipe.data.sources]
@@ -150,7 +162,7 @@ def _recipe(
 def _prepared(recipe: Recipe, log: Log) -> PreparedRun:
     """Prepare the recipe, and say which of the records and their fields are not scored."""
     objective = load_objective(recipe.objective)
-    if objective.pairs or objective.fields:
+    if (objective.pairs and objective.kind != "reward") or objective.fields:
         raise InputError(
             f"`eval` scores text and conversations, and cannot apply objective.kind {objective.kind}; remove it"
         )
@@ -185,7 +197,7 @@ def evaluate(target: str, data: str | None, overrides: Sequence[str] = ()) -> di
         capability = oldest_capability(device, [node])
         plan = LaunchPlanner(prepared, device, precision).plan(layout, memory=0, capability=capability)
         launch = Launch(plan, Generation(restore=restore), EVALUATE)
-        scores: list[tuple[float, int]] = []
+        scores: list[Any] = []  # each replica's `LossMeans`, for each global batch
         tasks: dict[str, Any] = {}
         ranks = start_locally(server, node, launch, prepared.data.root, prepared.input_folders())
         for message in messages_of(ranks):
@@ -198,8 +210,15 @@ def evaluate(target: str, data: str | None, overrides: Sequence[str] = ()) -> di
     result: dict[str, Any] = {"tasks": tasks} if tasks else {}
     if data is None:
         return result
-    tokens = sum(count for _, count in scores)
-    fields = validation_fields({"loss": sum(loss for loss, _ in scores) / max(tokens, 1)}, tokens)
+    weight = sum(means.weight for means in scores)
+
+    def mean_of(name: str) -> float:
+        return sum(means.values[name] * means.weight for means in scores) / max(weight, 1)
+
+    fields = validation_fields({"loss": mean_of("loss")}, weight)
+    if prepared.objective.pairs:
+        figures = {"loss": mean_of("loss"), "accuracy": mean_of("reward_accuracy"), "margin": mean_of("reward_margin")}
+        fields = figures | {"pairs": round(weight)}
     held = prepared.data.report["validation"]
     result |= {key: held[key] for key in ("truncated", "dropped") if held[key]}
     return {key.removeprefix("validation_"): value for key, value in fields.items()} | result

@@ -18,6 +18,8 @@ from packtrain.trainer.profiling import traced
 from packtrain.trainer.saving.policy import SavingPolicy, Votes
 from packtrain.trainer.saving.rank_state import views_to_save
 from packtrain.trainer.saving.saver import Saver
+from packtrain.trainer.scoring.initial_model import InitialModel
+from packtrain.trainer.scoring.kl_estimate import with_estimated_kl
 from packtrain.trainer.step.feed import Feed, Work
 from packtrain.trainer.step.pace import PaceMeter
 from packtrain.trainer.step.progress import has_diverged
@@ -63,6 +65,8 @@ class TrainingLoop:
         self.feed = Feed(rank.plan, rank.spec, rank.mesh, lambda: pace.speeds)
         self.views = views_to_save(rank.engine)
         self.saver = Saver(rank.run, generation, rank.mesh, self.views, rank.link)
+        self.initial_model = InitialModel(rank, self.saver)
+        self._with_kl = functools.partial(with_estimated_kl, rank, self.initial_model)
         self._saving = SavingPolicy(rank.link, rank.run, generation, self.saver)
         self._phase_starts = {phase.start for phase in rank.run.data.phases}
         self._votes = Votes()
@@ -72,7 +76,7 @@ class TrainingLoop:
         """Train until the last iteration, or until the ranks are asked to finish. Return once the state is saved."""
         rank = self._rank
         self._begin()
-        while rank.progress.iteration < rank.run.last_iteration and not self._votes.to_finish:
+        while not rank.run.ends_at(rank.progress) and not self._votes.to_finish:
             if step := steps.next_step():
                 self._iterate(step)
             else:
@@ -96,14 +100,14 @@ class TrainingLoop:
         link = rank.link
         iteration = rank.progress.iteration + 1
         with traced(rank.run.recipe, iteration, rank.mesh.rank, link):
-            work = step.load()
+            work = self._with_kl(step.load())
             record, sums = rank.iterate(work, lambda: [*self._saving.vote(), *self._pace.terms()], step.settings.lr)
         record = replace(record, shared=record.shared | step.settings.fields)
         self._votes = votes = Votes(*sums[: len(Votes._fields)])
         record = self._pace.add(sums[len(votes) :], record)
         self.saver.saw_iteration(record.timer_ms["communication"] / 1000)
         if _is_time_to_validate(rank):
-            record = rank.validate(self.feed, record)
+            record = rank.validate(map(self._with_kl, self.feed.validation(iteration)), record)
         if rank.run.recipe.train.exact:
             self._last_step = step
             state_is_kept = self._saving.wants_checkpoint(rank.progress, votes) or bool(votes.to_finish)
@@ -140,7 +144,8 @@ class TrainingLoop:
 def _is_time_to_validate(rank: Rank) -> bool:
     run = rank.run
     iteration = rank.progress.iteration
-    is_due = iteration == run.iterations or iteration % run.recipe.train.validate_every == 0
+    every = run.recipe.train.validate_every
+    is_due = iteration == run.iterations or run.cadence.is_passed(every, iteration - 1, iteration)
     return is_due and bool(run.data.phase(iteration).validation_samples or run.questions)
 
 

@@ -17,6 +17,7 @@ from packtrain.data.order.remainder import Drawn, pack_remainder
 from packtrain.data.order.selection import packs_records_together
 from packtrain.data.order.shuffling import Mixture
 from packtrain.errors import InputError
+from packtrain.recipe.cadence import Cadence
 from packtrain.recipe.length import run_lengths
 from packtrain.recipe.recipe import Recipe
 
@@ -98,6 +99,9 @@ class Planner:
 
     def lengths(self) -> dict[int, int]:
         return run_lengths(self.recipes, self._epoch_samples)
+
+    def cadence(self, length: int) -> Cadence:
+        return Cadence.of(self.recipes, length, self._epoch_samples)
 
     def plan(self, anchor: Standing | None) -> tuple[DataPlan, dict[int, int]]:
         """Return the plan, and the run's length as each phase has it. With `anchor`, the plan begins from there."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from packtrain.data.documents.marks import UNTRAINED
+from packtrain.data.order.samples import Rows
 from packtrain.data.steps.settings import StepSettings
 from packtrain_models.config import IGNORE
 from packtrain_models.forest import SortedSequences, sort_sequences
@@ -85,6 +86,28 @@ class StepRows:
     def sorted(self, prefix_limit: int | None) -> SortedSequences:
         """Sort the documents by their tokens, and find the prefixes that they share."""
         return sort_sequences(self.ids, self.lengths.tolist(), prefix_limit)
+
+    @classmethod
+    def of_samples(cls, rows: Rows) -> StepRows:
+        """Return the documents of some samples of the corpus, without their numbers."""
+        marked = rows.input_ids.astype(np.uint32) | np.where(np.roll(rows.labels, 1, 1) == IGNORE, UNTRAINED, 0)
+        lengths = np.array([each.length for row in rows.documents for each in row], np.int64)
+        ends = (row[-1].start + row[-1].length for row in rows.documents)
+        tokens = np.concatenate([row[:end] for row, end in zip(marked, ends, strict=True)]).astype(np.uint32)
+        tokens[lengths.cumsum() - lengths] |= UNTRAINED
+        return cls(tokens, lengths, np.arange(len(lengths)), {})
+
+    def mismatched(self, longest: int) -> StepRows | None:
+        """Return each prompt with the answer of the document before it, cut to `longest` tokens.
+
+        A prompt ends at its document's first trained token. The result is None unless two documents have an answer.
+        """
+        documents = (each for each in self.by_document(self.tokens) if each.min() < UNTRAINED)
+        parts = [np.split(each, [(each < UNTRAINED).argmax()]) for each in documents]
+        if len(parts) < 2:
+            return None
+        joined = [np.concatenate((prompt, parts[at - 1][1]))[:longest] for at, (prompt, _) in enumerate(parts)]
+        return StepRows(np.concatenate(joined), np.array(list(map(len, joined))), np.arange(len(joined)), {})
 
     def to_be_scored(self, every_token: bool) -> StepRows:
         """Return the rows as plain documents, in which either the trained tokens or all tokens are scored."""

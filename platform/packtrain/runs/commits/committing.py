@@ -11,6 +11,7 @@ from packtrain.checkpoint.state import Progress, SavedState, Shard
 from packtrain.checkpoint.store import MANIFEST, StoredCheckpoint
 from packtrain.errors import InputError, RunError
 from packtrain.node.messages import Saved
+from packtrain.recipe.cadence import Cadence
 from packtrain.recipe.sections import Checkpoint as Policy
 from packtrain.runs.commits.keeping import kept_for_good, rankings
 from packtrain.runs.folder import RunFolder
@@ -30,6 +31,7 @@ class Committer:
     """
 
     events: EventLog  # from `open` on
+    cadence = Cadence()  # the run's own, once its length is known
 
     def __init__(
         self, folder: RunFolder, parameters: ParameterTable, policy: Policy, writer: Writer, validates: bool = False
@@ -175,8 +177,7 @@ class Committer:
         self._change_newest(change)
 
     def _is_only_due_to_the_clock(self, iteration: int) -> bool:
-        every = self._policy.every
-        passes_a_multiple = bool(every) and iteration // every > self.iteration // every
+        passes_a_multiple = self.cadence.is_passed(self._policy.every, self.iteration, iteration)
         return self.iteration < self.asked_after < iteration and not passes_a_multiple
 
     def prune(self, last_update: int, spared: Callable[[], Collection[int]] = tuple) -> None:

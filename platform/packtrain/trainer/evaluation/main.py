@@ -34,7 +34,7 @@ class _SavedWeights:
 
 
 def evaluate(link: Link, launch: Launch, spec: RankSpec) -> None:
-    """Send the driver each replica's summed loss and tokens, for each global batch of the validation samples.
+    """Send the driver each replica's `LossMeans`, for each global batch of the validation samples.
 
     Then the first rank sends each task's results, with what was chosen for each item.
     """
@@ -49,9 +49,9 @@ def evaluate(link: Link, launch: Launch, spec: RankSpec) -> None:
         load_weights(model, _SavedWeights(restore, plan.run.config.parameters), skip_quantized=True)
     stage = PipelineStage(model, mesh, link, plan)
     for work in Feed(plan, spec, mesh).validation(1):
-        means = stage.losses.means(mesh.clock.read(mesh.context.sum_(stage.score(work.batches))))
+        means = stage.losses.means(mesh.clock.read(mesh.context.sum_(stage.score(work))))
         if mesh.reports_for_replica:
-            link.send((means.values["loss"] * means.weight, means.weight))
+            link.send(means)
 
     def trained() -> ReadBox:
         run = plan.run

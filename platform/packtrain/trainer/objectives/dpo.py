@@ -1,24 +1,31 @@
-"""Direct preference optimisation (Rafailov et al., 2023)."""
+"""Direct preference optimisation (Rafailov et al., 2023), and IPO (Azar et al., 2023)."""
 
 from __future__ import annotations
 
-import torch.nn.functional as F
-
 from packtrain.trainer.objectives.objective import Loss, Objective, Outputs, Scorer
+from packtrain.trainer.objectives.preferences import REWARD_METRICS, logistic_loss, reward_metrics
 
 
 class DPO(Objective):
-    """Minimises the logistic loss on how much more the model prefers the chosen answer than the initial model did."""
+    """Minimises the logistic loss on how much more the model prefers the chosen answer than the initial model did.
+
+    `ipo` instead pulls that margin towards 1 / (2 beta). As in TRL, it takes each answer's mean over its tokens.
+    """
 
     data = "pairs"
     scorer = Scorer()
-    metrics = ("reward_accuracy", "reward_margin", "chosen_reward", "rejected_reward")
+    metrics = REWARD_METRICS
 
-    def __init__(self, beta: float) -> None:
+    def __init__(self, beta: float, loss: str = "sigmoid", label_smoothing: float = 0.0) -> None:
         self._beta = beta
+        self._loss = loss
+        self._label_smoothing = label_smoothing
 
     def __call__(self, outputs: Outputs) -> Loss:
-        chosen, rejected = (self._beta * (side.score - side.reference_score) for side in outputs.answers())
-        margin = chosen - rejected
-        metrics = dict(zip(self.metrics, (margin > 0, margin, chosen, rejected), strict=True))
-        return Loss(-F.logsigmoid(margin), len(margin), metrics)
+        sides = outputs.answers()
+        chosen, rejected = (self._beta * (side.score - side.reference_score) for side in sides)
+        if self._loss == "ipo":
+            losses = ((chosen / sides[0].tokens - rejected / sides[1].tokens - 0.5) / self._beta).square()
+        else:
+            losses = logistic_loss(chosen - rejected, self._label_smoothing)
+        return Loss(losses, len(losses), reward_metrics(chosen, rejected))

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from packtrain.plugins.objectives import Scorer
+from packtrain_models.batch import TokenBatch
 from packtrain_models.layers.output import Outputs
 
-__all__ = ["Loss", "Objective", "Outputs", "Scorer"]
+__all__ = ["Loss", "Objective", "Outputs", "Scorer", "TokenBatch"]
 
 
 class Loss(NamedTuple):
@@ -28,13 +29,17 @@ class Loss(NamedTuple):
 class Objective(Protocol):
     """An objective computes the loss. It needs no knowledge of the layout, and keeps no state between calls.
 
-    Its class is called with the recipe's `objective.options`, on the driver and on each rank.
+    Its class is called with the recipe's `objective.options`, on the driver and on each rank. It may also have a method
+    `count(batch)`, which returns tensors of whole numbers by name. Their sums over the whole global batch are then in
+    `outputs.totals`.
     """
 
-    data: Literal["documents", "pairs"] = "documents"
+    data: Literal["documents", "pairs", "labelled"] = "documents"  # labelled answers have the field `is_desirable`
     scorer: Scorer | None = None  # a frozen model whose log-probabilities it reads
     needs_reference: bool = False  # for pairs, a short form of `scorer = Scorer("initial")`
     fields: Sequence[str] = ()  # the names of the numbers that it reads from each record, with `Outputs.field`
+    trains_prompts: bool = False  # for pairs, whether `batch.trained` also has the chosen conversation's other tokens
+    estimates_kl: bool = False  # whether `outputs.totals["kl"]` is to have the global batch's KL, as KTO estimates it
     metrics: Sequence[str] = ()  # the names of those that it returns, which become fields of each iteration's record
 
     def __call__(self, outputs: Outputs) -> Loss:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from packtrain.checkpoint.state import Progress
 from packtrain.node.launch import Generation, RunSpec
 from packtrain.node.link import Link
+from packtrain.recipe.cadence import Cadence
 from packtrain.recipe.sections import Checkpoint
 from packtrain.trainer.saving.saver import Saver
 
@@ -20,13 +21,13 @@ class Votes(NamedTuple):
     owing_a_checkpoint: float = 0  # the rank has given up a write, or the driver finds the last one too old
 
 
-def is_due(progress: Progress, last_checkpoint: int, policy: Checkpoint) -> bool:
+def is_due(progress: Progress, last_checkpoint: int, policy: Checkpoint, cadence: Cadence) -> bool:
     """Return whether a checkpoint is due.
 
     A multiple of the period that was passed counts too, since a fault may have cut its save short.
     """
-    periods = filter(None, (policy.every, policy.keep_every))
-    passed = any(progress.iteration // period > last_checkpoint // period for period in periods)
+    periods = policy.every, policy.keep_every
+    passed = any(cadence.is_passed(period, last_checkpoint, progress.iteration) for period in periods)
     is_among_the_best = progress.ranking(progress.best_by) in progress.best_losses[: policy.best_kept]
     return passed or (is_among_the_best and progress.iteration > last_checkpoint)
 
@@ -63,16 +64,16 @@ class SavingPolicy:
         """
         kept_ones = self._run.recipe.checkpoint.model_copy(update={"every": 0})
         takes_snapshots = self._generation.snapshots and kept_ones.snapshot_budget
-        if self._generation.inherits or is_due(progress, self._saver.last_checkpoint, kept_ones):
+        if self._generation.inherits or is_due(progress, self._saver.last_checkpoint, kept_ones, self._run.cadence):
             self._saver.save(progress, checkpoint=True)
         elif takes_snapshots and progress.iteration:
             self._saver.save(progress, checkpoint=False)
 
     def wants_checkpoint(self, progress: Progress, votes: Votes) -> bool:
         """Return whether this iteration's state is to be written as a checkpoint."""
-        if progress.iteration == self._run.last_iteration or votes.owing_a_checkpoint or votes.for_checkpoint:
+        if self._run.ends_at(progress) or votes.owing_a_checkpoint or votes.for_checkpoint:
             return True
-        return is_due(progress, self._saver.last_checkpoint, self._run.recipe.checkpoint)
+        return is_due(progress, self._saver.last_checkpoint, self._run.recipe.checkpoint, self._run.cadence)
 
     def after_iteration(self, progress: Progress, votes: Votes) -> None:
         """Take the snapshot or the checkpoint that the schedule and the votes call for, if any."""
@@ -89,7 +90,7 @@ class SavingPolicy:
 
     def at_end(self, progress: Progress, last_votes: Votes) -> None:
         """Write the final checkpoint if it is missing, and wait for the saves that are under way."""
-        is_complete = progress.iteration == self._run.last_iteration
+        is_complete = self._run.ends_at(progress)
         if is_complete and self._saver.last_checkpoint < progress.iteration:
             self._saver.save(progress, checkpoint=True)
         hands_on_a_checkpoint = last_votes.to_finish and (last_votes.for_checkpoint or not self._generation.snapshots)

@@ -32,5 +32,6 @@ def batch_of(rows: StepRows, plan: LayoutPlan) -> TokenBatch:
         fields=fields,
         multiple=plan.token_multiple,
         pairs=rows.pairs,
+        trains_prompts=rows.pairs and plan.run.objective.trains_prompts,
         reference=reference,
     )

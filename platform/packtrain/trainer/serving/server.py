@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 from collections import defaultdict, deque
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -27,11 +28,10 @@ from packtrain.sampling.weight_stream import WeightServer
 from packtrain.trainer.kernel_trials import DTYPES
 from packtrain.trainer.loop import PendingStep, TrainingLoop
 from packtrain.trainer.saving.rank_state import StateView
-from packtrain.trainer.scoring.initial_model import InitialModel
 from packtrain.trainer.scoring.scores import target_log_probs
 from packtrain.trainer.scoring.steps import StepScoring
 from packtrain.trainer.serving.batches import batch_of
-from packtrain.trainer.step.feed import Work, local_share
+from packtrain.trainer.step.feed import Work, local_mismatched, local_share
 from packtrain.trainer.step.rank import Rank
 from packtrain_models.batch import TokenBatch
 from packtrain_models.boxes import Slice
@@ -48,7 +48,7 @@ class CallServer:
         self._rank = rank
         self._loop = loop
         self._weight_server: WeightServer | None = None
-        self._initial_model = InitialModel(rank, loop.saver)
+        self._initial_model = loop.initial_model
         self._scoring = None
         if (scoring := rank.plan.scoring) and not scoring.scorer.is_stored_with_steps:
             self._scoring = StepScoring(rank, scoring, self._initial_model)
@@ -107,7 +107,15 @@ class CallServer:
             return self._work([task.to_check], task.global_size, iteration).batches[0]
 
         micro_batches = [] if is_skipped else task.micro_batches
-        load = functools.partial(self._work, micro_batches, task.global_size, iteration)
+
+        def load() -> Work:
+            work = self._work(micro_batches, task.global_size, iteration)
+            if is_skipped or task.mismatched is None:
+                return work
+            return replace(
+                work, mismatched=local_mismatched(task.mismatched, self._rank.plan, self._rank.mesh, iteration)
+            )
+
         return PendingStep(load, batch_to_check, task.settings)
 
     def _work(self, micro_batches: list[StepRows], global_size: int, iteration: int) -> Work:
@@ -115,14 +123,15 @@ class CallServer:
         if self._scoring:
             batches = self._scoring.scored(batches, iteration)
         lengths = [length for rows in micro_batches for length in rows.lengths.tolist()]
-        return Work.of(batches, self._local_shares(batches, iteration), lengths, self._rank.run.config, global_size)
+        return Work.of(
+            batches, self._local_shares(batches, iteration, trains=True), lengths, self._rank.run, global_size
+        )
 
-    def _local_shares(
-        self, batches: list[TokenBatch], iteration: int, keeps_full_batch: bool = False
-    ) -> list[TokenBatch]:
-        plan = self._rank.plan
+    def _local_shares(self, batches: list[TokenBatch], iteration: int, trains: bool) -> list[TokenBatch]:
+        """Return this rank's shares on the device. Those that are only scored refer to their whole micro-batch."""
         mesh = self._rank.mesh
-        return [local_share(batch, plan, mesh, iteration, keeps_full_batch).to(mesh.device) for batch in batches]
+        shares = (local_share(batch, self._rank.plan, mesh, iteration, not trains, trains=trains) for batch in batches)
+        return [share.to(mesh.device) for share in shares]
 
     def _score(self, task: ScoreRows) -> np.ndarray | None:
         """Return the log-probability of each trained token, on one rank of each replica."""
@@ -131,7 +140,7 @@ class CallServer:
             rank.link.activity = "scoring"
         batches = [batch_of(rows, rank.plan) for rows in task.micro_batches]
         with self._initial_model.in_place() if task.initial else contextlib.nullcontext(rank.stage) as stage:
-            shares = self._local_shares(batches, rank.progress.iteration + 1, keeps_full_batch=True)
+            shares = self._local_shares(batches, rank.progress.iteration + 1, trains=False)
             scores = list(stage.forward(shares, functools.partial(target_log_probs, temperature=task.temperature)))
         return torch.cat(scores).cpu().numpy() if rank.mesh.reports_for_replica else None
 

@@ -64,9 +64,12 @@ class Balance:
         return (global_weight / tokens * (factor / copies)).float()
 
     def _objective_weight(self, batch: TokenBatch) -> int:
-        """Return this rank's contribution to the objective's weight: its pairs, or else its trained tokens."""
-        pairs = batch.share.whole.batch.pairs if batch.share and batch.share.whole else batch.pairs
-        return len(pairs.sources) * (self._mesh.context.index == 0) if pairs else len(batch.trained)
+        """Return this rank's contribution to the objective's weight: its pairs, sequences or trained tokens."""
+        if pairs := batch.whole.pairs:
+            return len(pairs.sources) * (self._mesh.context.index == 0)
+        if self._run.objective.weighs_sequences:
+            return (len(batch.sequence_bounds) - 1) * (self._mesh.context.index == 0)
+        return len(batch.trained)
 
     def end(self) -> Tensor:
         """Stop collecting, and return this rank's contribution to the sums that `load` reads."""

@@ -13,19 +13,25 @@ from torch import Tensor
 
 from packtrain.data.order.plan import Needed
 from packtrain.data.order.samples import Rows, Samples
+from packtrain.data.steps.rows import StepRows
 from packtrain.layout.dealing import micro_batches_by_cost, micro_batches_by_speed, row_cost, rows_differ_in_cost
 from packtrain.layout.ranks import accumulation, dealt_micro_batches, micro_batches
 from packtrain.layout.replica_speeds import Speeds
+from packtrain.model.reward_head import is_a_reward_model
+from packtrain.node.calls import Mismatched
+from packtrain.node.dealing import mismatched_answers
 from packtrain.node.launch import LayoutPlan, RankSpec, RunSpec
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.scoring.scores import with_scores
+from packtrain.trainer.serving.batches import batch_of
 from packtrain_models.batch import PADDING, TokenBatch
 from packtrain_models.batch_builder import build_batch
 from packtrain_models.batch_forest import share_prefixes
 from packtrain_models.batch_shares import share_of
-from packtrain_models.config import IGNORE, ModelConfig
+from packtrain_models.config import IGNORE
 from packtrain_models.context.cutting import Cutting
 from packtrain_models.devices.sizes import DEVICES
+from packtrain_models.layers.dropout import with_dropout_keys
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,8 @@ class Work:
     source_tokens: Mapping[str | None, int] = field(default_factory=dict)  # by the source's name
     score_rows: Mapping[int, int] = field(default_factory=dict)  # by sample, in order: its pairs or its trained tokens
     global_size: int | None = None  # the rows of all replicas, where the recipe does not decide that
+    mismatched: Mismatched[TokenBatch] | None = None  # for an objective that estimates the KL divergence
+    estimated_kl: float = 0.0  # once those have been scored
 
     @classmethod
     def of(
@@ -47,13 +55,13 @@ class Work:
         batches: Sequence[TokenBatch],
         local_shares: list[TokenBatch],
         lengths: list[int],
-        config: ModelConfig,
+        run: RunSpec,
         global_size: int | None = None,
     ) -> Work:
         """Count the replica's micro-batches, whose documents have these `lengths`, and keep this rank's shares."""
         trained = sum(len(batch.trained) for batch in batches)
         shared = [length for share in local_shares if share.prefixes for length in share.prefixes.lengths]
-        flops = config.flops(lengths, trained, shared)
+        flops = run.config.flops(lengths, 0 if is_a_reward_model(run.config) else trained, shared)
         return cls(local_shares, sum(lengths), trained, flops, sum(shared), global_size=global_size)
 
 
@@ -110,12 +118,15 @@ def local_share(
     iteration: int,
     keeps_full_batch: bool = False,
     micro_size: int | None = None,
+    trains: bool = False,
 ) -> TokenBatch:
     """Return what this rank computes of its replica's micro-batch: its share of the tokens, with prefixes merged.
 
-    `micro_size` is by default that of the iteration.
+    `micro_size` is by default that of the iteration. Only a micro-batch that `trains` gets LoRA's dropout.
     """
     config = plan.run.config
+    if trains and config.lora_dropout:
+        batch = with_dropout_keys(batch, plan.run.recipe.seed, iteration)
     batch = share_prefixes(batch, config.prefix_limit, plan.token_multiple, plan.room(iteration, micro_size))
     tiles = plan.tiles(iteration, micro_size)
     if mesh.context.size == 1 and tiles == 1:
@@ -125,6 +136,14 @@ def local_share(
     keys_at_once = DEVICES[plan.run.device].keys_at_once
     keeps_full_batch = keeps_full_batch or objective_reads_full_batch(plan.run)
     return share_of(batch, cutting, mesh.context.index, plan.token_multiple, keys_at_once, keeps_full_batch)
+
+
+def local_mismatched(
+    rows: Mismatched[StepRows], plan: LayoutPlan, mesh: Mesh, iteration: int
+) -> Mismatched[TokenBatch]:
+    """Return this rank's shares of its replica's mismatched answers, on the device."""
+    shares = (local_share(batch_of(each, plan), plan, mesh, iteration, keeps_full_batch=True) for each in rows.batches)
+    return Mismatched([share.to(mesh.device) for share in shares], rows.count)
 
 
 def objective_reads_full_batch(run: RunSpec) -> bool:
@@ -165,7 +184,7 @@ class Feed:
 
         by_cost = rows_differ_in_cost(config, phase.seq_len)
         return self._work(
-            self._samples.train, samples, iteration, costs_of=costs_of if by_cost else None, speeds=speeds
+            self._samples.train, samples, iteration, costs_of=costs_of if by_cost else None, speeds=speeds, trains=True
         )
 
     def validation(self, iteration: int) -> Iterator[Work]:
@@ -194,7 +213,7 @@ class Feed:
         samples = self._plan.run.data.phase(iteration).samples(iteration)
         size = self._plan.micro_size(iteration)
         batch = self._scored_batch(self._samples.train(samples[:size]))
-        return local_share(batch, self._plan, self._mesh, iteration).to(self._mesh.device)
+        return local_share(batch, self._plan, self._mesh, iteration, trains=True).to(self._mesh.device)
 
     def _prefetched(self, tasks: Iterable[Callable[[], Work]]) -> Iterator[Work]:
         """Yield each task's result, while the helper thread already runs the next task."""
@@ -217,6 +236,7 @@ class Feed:
         costs_of: Callable[[range], list[int]] | None = None,
         to_score: bool = False,
         speeds: Speeds = (),
+        trains: bool = False,
     ) -> Work:
         """Read this replica's share of one global batch of `samples`, and build its micro-batches on the device."""
         plan = self._plan
@@ -239,9 +259,12 @@ class Feed:
                 score_rows[sample] = len(row) // 2 if plan.run.objective.pairs else int((labels != IGNORE).sum())
         mesh = self._mesh
         local_shares = [
-            local_share(each, plan, mesh, iteration, to_score, micro_size).to(mesh.device) for each in batches
+            local_share(each, plan, mesh, iteration, to_score, micro_size, trains).to(mesh.device) for each in batches
         ]
-        work = Work.of(batches, local_shares, lengths, plan.run.config)
+        work = Work.of(batches, local_shares, lengths, plan.run)
+        if plan.run.objective.estimates_kl and not to_score:  # each prompt needs another's answer, from any replica
+            other = mismatched_answers(StepRows.of_samples(read(list(samples))), plan, iteration)
+            work = replace(work, mismatched=other and local_mismatched(other[mesh.replica], plan, mesh, iteration))
         return replace(work, source_tokens=by_source, score_rows=score_rows)
 
     def _scored_batch(self, rows: Rows) -> TokenBatch:
@@ -265,6 +288,7 @@ class Feed:
             fields=self._fields(rows),
             multiple=self._plan.token_multiple,
             pairs=self._plan.run.objective.pairs,
+            trains_prompts=self._plan.run.objective.trains_prompts,
         )
 
     def _fields(self, rows: Rows) -> dict[str, Tensor]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from packtrain.plugins.user_code import users_call
 from packtrain.recipe.learning import ObjectiveSection
 from packtrain.trainer.exact.sums import DIGITS, digits_of, values_of
 from packtrain.trainer.objectives.objective import Outputs, checked_loss
+from packtrain_models.batch import TokenBatch
 
 
 class LossMeans(NamedTuple):
@@ -43,6 +44,7 @@ class LossSums:
         self._sources = sources
         self._metrics = tuple(getattr(self._objective, "metrics", ()))
         self._exact = exact
+        self.totals: Mapping[str, Tensor] = {}  # of the global batch in hand
         self.size = (4 + len(self._metrics) + 2 * len(sources)) * (DIGITS if exact else 1)
 
     @property
@@ -56,9 +58,21 @@ class LossSums:
         """Return a micro-batch's result in the form that is summed."""
         return digits_of(result.detach()).flatten() if self._exact else result.detach()
 
+    def _calling(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext() if self._code.is_built_in else users_call("objective", self._code.modules)
+
+    def counts(self, shares: Sequence[TokenBatch]) -> dict[str, Tensor]:
+        """Return what the objective counts in these micro-batches, summed in fp64. Most objectives count nothing."""
+        if not hasattr(self._objective, "count"):
+            return {}
+        with self._calling():
+            counted = [self._objective.count(share.whole) for share in shares]
+        return {name: torch.stack([each[name].double().sum() for each in counted]).sum() for name in counted[0]}
+
     def __call__(self, outputs: Outputs) -> Tensor:
         """Call the objective, and return its results for this micro-batch as a vector."""
-        with contextlib.nullcontext() if self._code.is_built_in else users_call("objective", self._code.modules):
+        outputs.totals = self.totals
+        with self._calling():
             summed_loss, weight, metrics = checked_loss(self._objective(outputs), self._metrics)
         batch = outputs.batch
         counts = weight, len(batch.trained), len(batch.pairs.sources) if batch.pairs else 0
@@ -77,6 +91,9 @@ class LossSums:
         if batch.pairs and summed_loss.shape == batch.pairs.sources.shape:
             parts = summed_loss.detach().float()
             sources = batch.pairs.sources
+        elif self._code.weighs_sequences:
+            parts = summed_loss.detach().float()
+            sources = sources[batch.sequence_bounds[:-1]]
         if parts is None:
             return F.pad(sums, (0, 2 * len(self._sources)))
         belongs = sources == torch.arange(len(self._sources), device=sums.device)[:, None]

@@ -21,7 +21,7 @@ from packtrain.layout.schedule import StageSchedule
 from packtrain.node.launch import LayoutPlan
 from packtrain.node.link import Link
 from packtrain.trainer.communication.mesh import Mesh
-from packtrain.trainer.step.feed import objective_reads_full_batch
+from packtrain.trainer.step.feed import Work, objective_reads_full_batch
 from packtrain.trainer.step.loss_sums import LossSums
 from packtrain_models.batch import TokenBatch
 from packtrain_models.layers.deferral import WeightProduct
@@ -66,6 +66,20 @@ class PipelineStage:
         """Create the objective anew if this iteration's phase has changed its settings."""
         if self.plan.run.recipe.at(iteration).objective != self.losses.section:
             self.losses = self._losses_at(iteration)
+
+    def find_totals(self, work: Work) -> None:
+        """Give the objective what it needs to know of this whole global batch, before any micro-batch of it."""
+        mesh = self.mesh
+        if not (mesh.is_last_stage and work.batches):
+            return
+        totals = {}
+        if counts := self.losses.counts(work.batches):
+            local = torch.stack(list(counts.values())) * (mesh.context.index == 0)
+            with mesh.clock.waiting():
+                totals = dict(zip(counts, mesh.dense_holders.sum_(local).float(), strict=True))
+        if self.plan.run.objective.estimates_kl:
+            totals["kl"] = mesh.send_to_device([work.estimated_kl])[0].float()
+        self.losses.totals = totals
 
     def _no_losses(self) -> Tensor:
         return torch.zeros(self.losses.size, dtype=torch.float64, device=self.mesh.device)
@@ -116,9 +130,10 @@ class PipelineStage:
             offloader.end_iteration()
         return self._counted(sums)
 
-    def score(self, batches: Iterable[TokenBatch]) -> Tensor:
-        """Run forward passes only. The last stage returns its `LossSums` vector, and the others return zeros."""
-        return self._counted(sum(map(self.losses.term, self.forward(batches, self.losses)), self._no_losses()))
+    def score(self, work: Work) -> Tensor:
+        """Run one global batch's forward passes. The last stage returns its `LossSums`, and the others zeros."""
+        self.find_totals(work)
+        return self._counted(sum(map(self.losses.term, self.forward(work.batches, self.losses)), self._no_losses()))
 
     @torch.no_grad()
     def forward(self, batches: Iterable[TokenBatch], score: ScoreOutputs) -> Iterator[Tensor]:

@@ -66,11 +66,13 @@ def validated(
     progress = replace(
         progress, validation_loss=loss, accuracies=accuracies, best_by=policy.best_by, scored_on=scored_on
     )
+    without_a_best = progress.validations_since_best + 1 if earlier else 0
     if (ranking := progress.ranking(policy.best_by)) is None:
-        return replace(progress, best_losses=earlier)
+        return replace(progress, best_losses=earlier, validations_since_best=without_a_best)
     best_iteration = progress.best_iteration if earlier and earlier[0] <= ranking else progress.iteration
     best_losses = tuple(sorted((*earlier, ranking))[: max(policy.best_kept, 1)])
-    return replace(progress, best_losses=best_losses, best_iteration=best_iteration)
+    since_best = 0 if best_iteration == progress.iteration else without_a_best
+    return replace(progress, best_losses=best_losses, best_iteration=best_iteration, validations_since_best=since_best)
 
 
 def has_diverged(progress: Progress, iterations: int, loss_scale: float) -> bool:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -29,7 +30,7 @@ from packtrain.trainer.saving.loading import StateLoader
 from packtrain.trainer.saving.rank_state import views_to_save
 from packtrain.trainer.step import spikes
 from packtrain.trainer.step.balance import Balance, RoutingTotals
-from packtrain.trainer.step.feed import Feed, Work
+from packtrain.trainer.step.feed import Work
 from packtrain.trainer.step.pipeline import PipelineStage
 from packtrain.trainer.step.progress import advance, first_loss_scale, validated, without_update
 
@@ -95,6 +96,7 @@ class Rank:
         global_size = work.global_size or phase.global_size
         scales = self.scales(iteration)
         self.stage.begin(iteration)
+        self.stage.find_totals(work)
         self.clock.mark("data")
 
         totals = self._gradients(work, scales.total, balance_weight, vote)
@@ -181,14 +183,14 @@ class Rank:
         """Return the sums on a tensor-parallel group's first rank, and zeros on the others, which have the same."""
         return losses if self.mesh.tensor.index == 0 else torch.zeros_like(losses)
 
-    def validate(self, feed: Feed, record: RankRecord) -> RankRecord:
+    def validate(self, validation: Iterable[Work], record: RankRecord) -> RankRecord:
         """Score the validation samples, tasks and prompts, and return the iteration's record with the results."""
         self.link.activity = "validating"
         run = self.run
         iteration = self.progress.iteration
         shared = record.shared
         if run.data.phase(iteration).validation_samples:
-            losses = self.stage.score(batch for work in feed.validation(iteration) for batch in work.batches)
+            losses = functools.reduce(torch.add, map(self.stage.score, validation))
             means = self.stage.losses.means(self.clock.read(self.mesh.sum_(self._on_first_tensor_rank(losses))))
             shared = shared | validation_fields(means.values, means.tokens, self.stage.losses.cross_entropy)
             shared |= {"validation_pairs": means.pairs} if run.objective.pairs else {}

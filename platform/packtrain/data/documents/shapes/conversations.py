@@ -21,6 +21,11 @@ from packtrain.data.documents.shapes.values import (
 _VERDICTS = {"good": True, "desirable": True, "bad": False, "undesirable": False}
 
 
+def verdict_of(label: Any) -> bool | None:
+    """Return whether a record's label calls its answer good, or None if the label says neither."""
+    return _VERDICTS.get(fold(label), switch_of(label))
+
+
 def read_conversation(values: dict[str, Any], names: Mapping[str, Any], turns: Turns) -> Conversation | Skipped:
     """Build a conversation from a record's fields, and take the values that were used out of `values`.
 
@@ -33,7 +38,7 @@ def read_conversation(values: dict[str, Any], names: Mapping[str, Any], turns: T
     def what(part: str) -> str:
         return f"the field {names[part]}"
 
-    verdict = _VERDICTS.get(fold(values.get("label")), switch_of(values.get("label")))
+    verdict = verdict_of(values.get("label"))
     if verdict is not None and take("label") is not None and not verdict:
         return Skipped("labelled bad")
     if (weight := take("weight")) is not None and not weight_of(weight, what("weight")):

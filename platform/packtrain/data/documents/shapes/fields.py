@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from packtrain.data.documents.records import Broken, fold
+from packtrain.plugins.objectives import DESIRABLE
 from packtrain.recipe.evaluation import TaskSource
 from packtrain.recipe.sections import Source, SourceWithNumbers
 
@@ -37,6 +38,7 @@ NAMES = {
     "controls": _words("controls"),
     "chat_template_kwargs": _words("chat_template_kwargs"),
 }
+_LABELS = (*NAMES["label"], "desirable")
 TASK_PROMPTS = _words("prompt question query problem instruction messages")
 LOSS_MASKS = _words(
     "loss_mask loss_masks completion_mask assistant_masks assistant_mask assistant_tokens_mask response_mask "
@@ -175,6 +177,9 @@ def choose_fields(names: Iterable[Any], source: Source) -> Fields | None:
     numbers = {}
     if isinstance(source, SourceWithNumbers):
         spelt = {name: found.spellings.pop(fold(name), []) for name in (*source.numbers, *source.optional)}
+        if DESIRABLE in spelt:
+            usual = [fold(stated.pop("label"))] if "label" in stated else _LABELS
+            spelt[DESIRABLE] = spelt[DESIRABLE] or next(filter(None, (found.spellings.pop(n, []) for n in usual)), [])
         found.is_ambiguous = any(len(each) > 1 for each in spelt.values())
         numbers = {name: each[0] for name, each in spelt.items() if each}
         if "input_ids" in found.spellings and not (stated or source.field or source.format in ("chat", "pairs")):

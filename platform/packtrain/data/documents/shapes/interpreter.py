@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,10 @@ from packtrain.data.documents.shapes.conversations import read_conversation
 from packtrain.data.documents.shapes.fields import Fields, choose_fields, missing_field, refusal
 from packtrain.data.documents.shapes.masks import apply_masks, lists_beside, token_ids
 from packtrain.data.documents.shapes.messages import Turns
-from packtrain.data.documents.shapes.numbers import missing_number, read_number
+from packtrain.data.documents.shapes.numbers import missing_number, read_label, read_number
 from packtrain.data.documents.shapes.pairs import read_pair
 from packtrain.data.documents.shapes.values import UnreadableValue, is_absent, parsed, text_of
+from packtrain.plugins.objectives import DESIRABLE
 from packtrain.recipe.sections import Source, SourceWithNumbers
 
 _EMPTY = Skipped("empty")
@@ -59,12 +61,15 @@ class Interpreter:
         try:
             for name in (*source.numbers, *source.optional):
                 if name in spellings and not is_absent(record[spellings[name]]):
-                    numbers[name] = read_number(record[spellings[name]], spellings[name], document)
+                    found = record[spellings[name]], spellings[name]
+                    numbers[name] = read_label(*found) if name == DESIRABLE else read_number(*found, document)
                     self.used.add(str(spellings[name]))
                 elif name in source.numbers:
                     raise missing_number(name)
         except UnreadableValue as error:
             return Broken(str(error)), {}
+        if DESIRABLE in numbers and isinstance(document, Conversation) and fields and "completion" not in fields.parts:
+            document = replace(document, trained=document.trained[-1:])  # a label is about the last answer alone
         return document, numbers
 
     def _document(self, record: Any) -> Document | Broken | Skipped:

@@ -8,15 +8,28 @@ import numpy as np
 
 from packtrain.data.documents.marks import UNTRAINED
 from packtrain.data.documents.records import Document, MaskedTokens
+from packtrain.data.documents.shapes.conversations import verdict_of
 from packtrain.data.documents.shapes.values import UnreadableValue, parsed, switch_of
-from packtrain.plugins.objectives import REFERENCE
+from packtrain.plugins.objectives import DESIRABLE, REFERENCE
 
 
 def missing_number(name: str) -> UnreadableValue:
     fix = "add it"
+    if name == DESIRABLE:
+        return UnreadableValue(
+            "there is no label that says whether the answer is desirable; add `label` as true or false, or name the "
+            "field with the source's `columns: {label: FIELD}`"
+        )
     if name == REFERENCE:
         fix = "add what `Trainer.score(rows, initial=True)` gives, or train without the penalty of objective.beta"
     return UnreadableValue(f"the field {name}, which the objective reads, is missing or holds no number; {fix}")
+
+
+def read_label(value: Any, name: str) -> np.ndarray:
+    """Read the label of an unpaired answer as 1 or 0."""
+    if (verdict := verdict_of(value)) is None:
+        raise UnreadableValue(f"the field {name} holds {str(value)[:40]}; make it true or false")
+    return np.array(verdict, np.float32)
 
 
 def read_number(value: Any, name: str, document: Document) -> np.ndarray:

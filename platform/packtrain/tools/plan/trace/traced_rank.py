@@ -79,7 +79,7 @@ def _trace(plan: LayoutPlan, number: int, gpu: Gpu | None) -> dict[str, Any]:
     left_out = max(accumulation(global_size, plan.layout.data, micro_size) - plan.layout.pipeline - 1, 0)
     packed = gpu is not None and (gpu.capability < 8 or plan.run.precision == "fp32")
     on_host = {
-        size: local_share(_with_fields(_full_samples(plan, size, packed), plan, mesh), plan, mesh, 1)
+        size: local_share(_with_fields(_full_samples(plan, size, packed), plan, mesh), plan, mesh, 1, trains=True)
         for size in {micro_size, *sizes}
     }
     link: Any = SimpleNamespace(
@@ -226,7 +226,9 @@ def _full_samples(plan: LayoutPlan, rows: int, packed: bool) -> TokenBatch:
     labels = tokens.masked_fill(is_last, IGNORE)
     positions = positions.masked_fill(is_last, 0) if packed and not tokens.any() else positions
     columns = tokens + torch.arange(rows)[:, None], labels.expand(rows, -1), positions.expand(rows, -1)
-    return build_batch(*columns, multiple=plan.token_multiple, pairs=objective.pairs)
+    return build_batch(
+        *columns, multiple=plan.token_multiple, pairs=objective.pairs, trains_prompts=objective.trains_prompts
+    )
 
 
 def _with_fields(batch: TokenBatch, plan: LayoutPlan, mesh: Mesh) -> TokenBatch:
