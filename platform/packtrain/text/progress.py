@@ -69,11 +69,16 @@ class Task:
     """
 
     def __init__(
-        self, name: str, total: float | None = None, delay: float | None = None, stream: IO[str] | None = None
+        self,
+        name: str,
+        total: float | None = None,
+        done: float = 0,
+        delay: float | None = None,
+        stream: IO[str] | None = None,
     ) -> None:
         self._name = name
         self.total = total
-        self.done = 0.0
+        self.done = done
         self._stream = stream or sys.stderr
         self._started = time.monotonic()
         self._closed = threading.Event()
