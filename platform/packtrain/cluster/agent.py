@@ -23,7 +23,7 @@ from packtrain.data.cache.checksums import DamagedCache
 from packtrain.data.cache.files import cache_root
 from packtrain.data.cache.store import Store
 from packtrain.data.cache.token_files import FETCHED
-from packtrain.node.fork_server import ForkServer
+from packtrain.node.fork_server import take_or_start
 from packtrain.node.host import free_memory
 from packtrain.node.local import describe_node
 from packtrain.node.processes import listening_socket
@@ -60,14 +60,35 @@ class UnstoredRecords(NamedTuple):
     stored: int  # the last iteration whose record is no longer needed
 
 
-class NodeAgent:
+class BundleFiles:
+    """The part of an actor that provides bundles on its node. Their folders stay claimed for as long as it lives."""
+
+    def __init__(self) -> None:
+        self._claims = list[Claim]()
+
+    def find(self, bundle: Bundle) -> Path | None:
+        """Return the folder in which this node has the bundle's files already, or None."""
+        if not bundle.missing(bundle.root):
+            return bundle.root
+        root = cache_home() / bundle.name
+        self._claims.append(Claim(root))
+        return None if bundle.missing(root) else root
+
+    def fetch(self, bundle: Bundle, run: Location) -> Path:
+        """Copy the bundle's missing files from the run's folder, and return the local folder that now has them."""
+        root = cache_home() / bundle.name
+        copy_files(bundle.missing(root), run / bundle.name, Location.of(root))
+        return root
+
+
+class NodeAgent(BundleFiles):
     def __init__(self, run: str, device: str, prepares: bool, rescue: Rescue) -> None:
+        super().__init__()
         self._run = run
         self._device = device
-        self._server = ForkServer(device) if prepares else None
+        self._server = take_or_start(device) if prepares else None
         self._slots: dict[str, tuple[Snapshot, Slot]] = {}
         self._lock = threading.Lock()
-        self._claims = list[Claim]()
         self._filling: dict[str, threading.Lock] = {}
         self._lifeline = listening_socket(ray.util.get_node_ip_address())
         self._rescuer = Rescuer(listening_socket(ray.util.get_node_ip_address()), rescue)
@@ -99,7 +120,7 @@ class NodeAgent:
     def prepare(self) -> tuple[str, dict[str, Any]]:
         """Start the fork server if need be. Once ranks can be forked, return its address and the node's facts."""
         if self._server is None or not self._server.alive:
-            self._server = ForkServer(self._device)
+            self._server = take_or_start(self._device)
         facts = describe_node(self._server, self._device) | {"keeper_pid": os.getpid()}
         gpus = {"visible_gpus": os.environ.get("CUDA_VISIBLE_DEVICES")} if self._device == "cuda" else {}
         return self._server.address, facts | gpus
@@ -120,20 +141,6 @@ class NodeAgent:
         with contextlib.suppress(DamagedCache):  # a rank will find that too, and have the cache built again
             map_in_threads(cache.path, names)
         return cache.root
-
-    def find(self, bundle: Bundle) -> Path | None:
-        """Return the folder in which this node has the bundle's files already, or None."""
-        if not bundle.missing(bundle.root):
-            return bundle.root
-        root = cache_home() / bundle.name
-        self._claims.append(Claim(root))
-        return None if bundle.missing(root) else root
-
-    def fetch(self, bundle: Bundle, run: Location) -> Path:
-        """Copy the bundle's missing files from the run's folder, and return the local folder that now has them."""
-        root = cache_home() / bundle.name
-        copy_files(bundle.missing(root), run / bundle.name, Location.of(root))
-        return root
 
     def adopt(self, snapshot: Snapshot, path: str, records: UnstoredRecords | None) -> None:
         """Hold a rank's slot open, so that it outlives the rank."""

@@ -29,7 +29,8 @@ from packtrain.runs.rescue.writing import Rescue
 from packtrain.storage.landmark import Landmark
 from packtrain.storage.location import Location, copy_files, map_in_threads
 
-_PING_SECONDS = 1.0
+_PING_SECONDS = 3.0  # a killed agent shows at once, by its lifeline
+_LOOK_SECONDS = 0.5  # between two looks at whether the node is wanted for more than it is ready for
 _SILENCE_SECONDS = 10.0
 _SEEING_SECONDS = 5.0  # a network file system may be slow to show a new file
 _ATTEMPTS = 3
@@ -151,7 +152,7 @@ class AgentConnection:
                 if (self.ready and not forking) or self.lacks_weights:
                     self.ready = None
                 if self.ready or not self.prepares:
-                    self.gone.wait(_PING_SECONDS)
+                    self._rest()
                     continue
                 try:
                     self.ready = self.last_ready = self._get_ready()
@@ -168,6 +169,12 @@ class AgentConnection:
         except (RayError, _Gone):
             pass
         self.gone.set()
+
+    def _rest(self) -> None:
+        """Wait until the next ping is due, or until the node has something to prepare."""
+        for _ in range(round(_PING_SECONDS / _LOOK_SECONDS)):
+            if self.gone.wait(_LOOK_SECONDS) or (self.prepares and not self.ready) or self.lacks_weights:
+                return
 
     def _watch_lifeline(self, address: tuple[str, int]) -> None:
         """Notice that the agent has been killed, which the kernel tells at once and Ray only after seconds.
@@ -205,7 +212,10 @@ class AgentConnection:
     def _get_ready(self) -> ReadyNode:
         needs = self._needs
         tokens = self._provide_tokens()
-        inputs = {key: self._provide(needs.bundle_of(key)) for key in needs.wanted_inputs()}
+        inputs = {
+            key: provide_bundle(needs.bundle_of(key), self.actor, self._get, needs.folder, self._uploading)
+            for key in needs.wanted_inputs()
+        }
         server, facts = self._get(self.actor.prepare.remote())
         return ReadyNode(server, facts, tokens, inputs)
 
@@ -229,17 +239,6 @@ class AgentConnection:
             return self._get(self.actor.copy_tokens.remote(data.plan.store, data.files() if is_small else []))
         return data.root
 
-    def _provide(self, bundle: Bundle) -> Path:
-        """Return where the node has these files, after fetching them by way of the run's folder if it must."""
-        if (root := self._get(self.actor.find.remote(bundle))) is not None:
-            return root
-        with self._uploading:
-            staged = self._needs.folder / bundle.name
-            copy_files(
-                [name for name, _ in bundle.sizes.items() - staged.sizes().items()], Location.of(bundle.root), staged
-            )
-        return self._get(self.actor.fetch.remote(bundle, self._needs.folder))
-
     def close(self) -> None:
         self.gone.set()
         ray.kill(self.actor)
@@ -251,3 +250,17 @@ class AgentConnection:
 
     def join(self) -> None:
         self._thread.join(5)
+
+
+def provide_bundle(
+    bundle: Bundle, actor: Any, get: Callable[[Any], Any], run: Location, uploading: threading.Lock
+) -> Path:
+    """Return where an actor's node has these files, after fetching them by way of the run's folder if it must."""
+    if (root := get(actor.find.remote(bundle))) is not None:
+        return root
+    with uploading:
+        staged = run / bundle.name
+        copy_files(
+            [name for name, _ in bundle.sizes.items() - staged.sizes().items()], Location.of(bundle.root), staged
+        )
+    return get(actor.fetch.remote(bundle, run))

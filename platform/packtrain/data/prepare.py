@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from packtrain.data.cache.access import Cache
 from packtrain.data.cache.checksums import DamagedCache
-from packtrain.data.cache.corpus import Corpus, CorpusBuilder, ReportProgress
+from packtrain.data.cache.corpus import SELECTION_VERSION, Corpus, CorpusBuilder, ReportProgress
 from packtrain.data.cache.files import cache_root, key_of, listed_keys
 from packtrain.data.cache.reading import Tokenizing
 from packtrain.data.cache.store import FOLDER, Store
@@ -17,7 +17,8 @@ from packtrain.data.documents.sources import list_inputs
 from packtrain.data.documents.tokenizer import Codec, codec_of
 from packtrain.data.order.plan import DataPhase, DataPlan, Standing
 from packtrain.data.order.planning import Planner
-from packtrain.data.order.selection import holds_out_records
+from packtrain.data.order.selection import holds_out_records, packs_records_together
+from packtrain.data.prompt_sets import PromptPlanner, PromptSet, read_prompt_set
 from packtrain.data.step_source import step_source_of
 from packtrain.errors import InputError
 from packtrain.recipe.recipe import Recipe
@@ -63,7 +64,8 @@ class PreparedData:
 
     @property
     def all_corpora(self) -> list[Corpus]:
-        return [*self.corpora, *self.planner.apart]
+        """The corpora that the ranks read from the token cache."""
+        return [each for each in (*self.corpora, *self.planner.apart) if not isinstance(each, PromptSet)]
 
     def files(self) -> list[str]:
         """Return the files that a rank reads, relative to the cache's root or the store's."""
@@ -91,17 +93,19 @@ def prepare_data(
     progress: ReportProgress = lambda *_: None,
     pairs: bool = False,
     fields: tuple[str, ...] = (),
+    prefix_limit: int | None = 0,
 ) -> PreparedData:
     """Tokenise and pack the recipe's sources, and plan the run's samples.
 
     `pairs` says whether the objective trains on preference pairs, and `fields` names the numbers that it reads.
+    `prefix_limit` is as `ModelConfig.prefix_limit`, for all models that will compute the samples.
     """
     if recipe.data.cache and "://" in recipe.data.cache:
         raise InputError("data.cache must be a local folder; a shared folder or a bucket goes in data.store")
     root = cache_root(recipe.data.cache)
     try:
         with Task("preparing the data"):
-            return _prepare(recipe, vocab_size, root, tokenizing or Tokenizing(), progress, pairs, fields)
+            return _prepare(recipe, vocab_size, root, tokenizing or Tokenizing(), progress, pairs, fields, prefix_limit)
     except DamagedCache as error:
         raise InputError(f"{error}; run the command again, which makes it anew") from None
     except OSError as error:
@@ -127,8 +131,14 @@ def _prepare(
     progress: ReportProgress,
     pairs: bool,
     fields: tuple[str, ...],
+    prefix_limit: int | None,
 ) -> PreparedData:
     data = recipe.data
+    if recipe.rollouts:
+        codec = codec_of(recipe, root)
+        size = max([vocab_size, *(number + 1 for number in codec.new_ids)])
+        sets = [read_prompt_set(key, each, recipe, codec, size, root) for key, each in recipe.sources_by_key().items()]
+        return plan_data(recipe, root, codec, PromptPlanner(recipe, sets, ()), None)
     named = {key: source_for_objective(key, each, pairs, fields) for key, each in recipe.sources_by_key().items()}
     # Every path is checked before any slow work.
     inputs = [list_inputs(key, source, root, recipe.defaults_version) for key, source in named.items()]
@@ -143,11 +153,12 @@ def _prepare(
     builder = CorpusBuilder(cache, codec, data.broken == "skip", tokenizing, progress)
     training = list[Corpus]()
     apart = list[Corpus]()
-    version = data.selection_version or 2
+    version = data.selection_version or SELECTION_VERSION
     for (key, source), files in zip(named.items(), inputs, strict=True):
         corpus = builder.open(source, files)
         check_corpus(key, source, corpus, vocab_size)
-        (apart if key.startswith("data.validation") else training).append(replace(corpus, selection_version=version))
+        corpus = replace(corpus, selection_version=version, prefix_limit=prefix_limit)
+        (apart if key.startswith("data.validation") else training).append(corpus)
     if recipe.defaults_version > 1:
         training = [replace(corpus, held_apart=tuple(apart)) for corpus in training]
     for corpus in (*training, *apart) if cache.publishes else ():
@@ -206,6 +217,8 @@ def plan_data(recipe: Recipe, root: Path, codec: Codec, planner: Planner, anchor
         "data.overlong": recipe.overlong if any(each["truncated"] + each["dropped"] for each in packed) else None,
         "data.selection_version": 2 if splits_records or any(each.get("equal") for each in packed) else None,
     }
+    if any(map(packs_records_together, training)):
+        identity["data.selection_version"] = 3
     identity |= step_source_of(recipe).identity(codec)
     return PreparedData(root, plan, codec, training, lengths, report, identity, planner, anchor)
 
@@ -246,6 +259,7 @@ def _source_report(planner: Planner, source: int, corpus: Corpus, spans: list[_S
     seq_len = (used or spans[::-1])[0][0].seq_len
     counts = planner.counts[planner.whole(source, seq_len).key]
     description = corpus.description
+    computed = counts.get("computed_tokens", counts["tokens"])
     mean = description["tokens"] / description["documents"]
     samples = {span.phase.start: span.samples for span in spans}
     total = sum(samples.values())
@@ -258,7 +272,8 @@ def _source_report(planner: Planner, source: int, corpus: Corpus, spans: list[_S
         **{key: counts.get(key, 0) for key in ("in_validation", "in_validation_checksum")},
         "seq_len": seq_len,
         "lengths": {"min": description["shortest"], "mean": round(mean, 1), "max": description["longest"]},
-        "padding": 1 - counts["tokens"] / (counts["samples"] * seq_len),
+        "computed_tokens": computed,
+        "padding": 1 - computed / (counts["samples"] * seq_len),
         "duplicates": description["duplicates"],
         "skipped": description["skipped"] | ({"overlong": counts["dropped"]} if counts["dropped"] else {}),
         "first_broken": _first_broken(corpus),

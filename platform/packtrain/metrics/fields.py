@@ -7,7 +7,7 @@ TIMERS = ("data", "compute", "communication", "optimizer", "saving")
 WHOLE = (
     "iteration", "consumed_samples", "global_batch_size", "micro_batch_size", "tokens", "trained_tokens",
     "skipped_iterations", "nan_iterations", "peak_memory_bytes", "world_size", "tp", "pp", "dp", "validation_tokens",
-    "seq_len",
+    "seq_len", "computed_tokens",
 )  # fmt: skip
 REAL = (
     "time", "loss", "grad_norm", "lr", "loss_scale", "iteration_ms", *(f"{timer}_ms" for timer in TIMERS),
@@ -46,6 +46,11 @@ def task_scores(record: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     return record["tasks"] if isinstance(record.get("tasks"), dict) else {}
 
 
+def step_metrics(record: Mapping[str, Any]) -> dict[str, float | None]:
+    """Return the metrics that `Trainer.step` was given for this iteration."""
+    return record["metrics"] if isinstance(record.get("metrics"), dict) else {}
+
+
 def completions_of(record: Mapping[str, Any]) -> list[dict[str, Any]]:
     return record["completions"] if isinstance(record.get("completions"), list) else []
 
@@ -53,6 +58,9 @@ def completions_of(record: Mapping[str, Any]) -> list[dict[str, Any]]:
 def describe_task(name: str, scores: Mapping[str, Any]) -> str:
     if scores["accuracy"] is None:
         return f"{name}: the scores are not finite"
+    if "cut_off_share" in scores:  # its answers were generated
+        mean = format(scores["accuracy"], ".1%" if 0 <= scores["accuracy"] <= 1 else ".4g")
+        return f"{name}: {mean} of {scores['items']:,}, with {scores['cut_off_share']:.0%} of the answers cut off"
     by_length = f", {scores['accuracy_norm']:.1%} by length" * (scores["accuracy_norm"] != scores["accuracy"])
     return (
         f"{name}: {scores['accuracy']:.1%} of {scores['items']:,}{by_length}, answer loss {scores['answer_loss']:.4f}"

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from packtrain.checkpoint.about import CODE_OF, About
-from packtrain.data.cache.corpus import Corpus, reading_version
+from packtrain.data.cache.corpus import SELECTION_VERSION, Corpus, reading_version
 from packtrain.data.cache.reading import Tokenizing
 from packtrain.data.documents.tokenizer_files import tokenizer_files
 from packtrain.data.order.plan import Standing
@@ -30,6 +30,7 @@ from packtrain.model.files import (
     weights_digest,
     weights_folder,
 )
+from packtrain.model.teacher import prefix_limit_of
 from packtrain.model.trained import check_later_models, trained_config
 from packtrain.node.launch import TRAIN
 from packtrain.plugins.imports import code_digest
@@ -44,6 +45,7 @@ from packtrain.preparation.initial_weights import (
     untrainable_end_tokens,
 )
 from packtrain.preparation.questions import read_questions
+from packtrain.preparation.sampling import check_rollouts
 from packtrain.preparation.scorer import PreparedScorer
 from packtrain.recipe.inputs import INITIAL_ADAPTER, INITIAL_WEIGHTS, named_inputs
 from packtrain.recipe.recipe import Recipe
@@ -86,13 +88,15 @@ class PreparedRun:
         `trains` is false where the model is only to be scored. `source` is by default the recipe's own.
         """
         source = source or step_source_of(recipe)
-        objective = load_objective(recipe.objective)
+        objective = load_objective(recipe.full_objective)
         config = trained_config(recipe, objective=objective)
         check_layouts(recipe, config)
         recipe = with_exact_tensor(recipe, config)
         check_later_models(recipe, config, objective)
         if with_weights and trains:
             check_balance(recipe, config)
+        if with_weights and recipe.rollouts:
+            check_rollouts(recipe.rollouts, config, objective)
         if with_weights:
             if config.quantization and (missing := config.quantization.missing_library()):
                 raise InputError(missing)
@@ -246,6 +250,7 @@ class PreparedRun:
             "identity": self.identity | {"data.seq_len": longest},
             "history": json.loads(json.dumps(history)),
             "reading_version": reading_version(codec),
+            "selection_version": self.recipe.data.selection_version or SELECTION_VERSION,
         }
         if self.config.implementation != "native":
             about["implementation"] = self.config.implementation
@@ -269,6 +274,7 @@ def stated_identity(recipe: Recipe, config: ModelConfig, objective: ObjectiveCod
         **({"objective.fields": objective.fields} if objective.fields else {}),
         "objective.kind": None if objective.kind == "lm" else objective.kind,
         **{f"objective.{key}": value for key, value in objective.arguments.items()},
+        **({f"rollouts.{key}": value for key, value in recipe.rollouts.deciding.items()} if recipe.rollouts else {}),
         **_code_digests(recipe, objective),
     }
     return json.loads(json.dumps(values))
@@ -288,6 +294,7 @@ def prepare_with_bar(
         log.bar(f"tokenising {name}", done, total)
 
     vocab_size = config.initial_vocab_size or config.vocab_size
-    data = prepare_data(recipe, vocab_size, tokenizing, progress, objective.pairs, objective.fields)
+    limit = prefix_limit_of(recipe, config)
+    data = prepare_data(recipe, vocab_size, tokenizing, progress, objective.pairs, objective.fields, limit)
     log.end_bar()
     return data

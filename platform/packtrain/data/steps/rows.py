@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from packtrain.data.documents.marks import UNTRAINED
+from packtrain.data.steps.settings import StepSettings
 from packtrain_models.config import IGNORE
+from packtrain_models.forest import SortedSequences, sort_sequences
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class StepRows:
     rows: np.ndarray  # of each document, the index of the row that it came from
     numbers: dict[str, np.ndarray]  # by name, in fp32, one for each token
     pairs: bool = False  # whether each two documents are a chosen and a rejected answer
+    settings: StepSettings = field(default_factory=StepSettings)
 
     @property
     def count(self) -> int:
@@ -73,6 +76,15 @@ class StepRows:
         places = self.places_of(samples)
         numbers = {name: values[places] for name, values in self.numbers.items()}
         return StepRows(self.tokens[places], self.lengths[documents], self.rows[documents], numbers, self.pairs)
+
+    @property
+    def first_sides(self) -> StepRows:
+        """The first document of each sample, without any numbers."""
+        return replace(self, numbers={}, pairs=False).take(range(0, len(self.lengths), self.sides))
+
+    def sorted(self, prefix_limit: int | None) -> SortedSequences:
+        """Sort the documents by their tokens, and find the prefixes that they share."""
+        return sort_sequences(self.ids, self.lengths.tolist(), prefix_limit)
 
     def to_be_scored(self, every_token: bool) -> StepRows:
         """Return the rows as plain documents, in which either the trained tokens or all tokens are scored."""
