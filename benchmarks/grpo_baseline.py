@@ -1,8 +1,7 @@
-"""TRL's GRPOTrainer: on rollouts that it is given, and on the task of `recipes/grpo.py`, printing a record a step."""
+"""TRL's GRPOTrainer: on rollouts that it is given, and on a recipe's prompts, printing a record a step."""
 
 import json
 import os
-import runpy
 import sys
 import tempfile
 import time
@@ -14,25 +13,28 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
+from packtrain import Recipe
 from packtrain.data.cache.files import cache_root
 from packtrain.data.documents.tokenizer import load_codec
 from packtrain.data.documents.tokenizer_files import tokenizer_files
-from packtrain.node.host import peak_resident_memory
-from packtrain.recipe.paths import shipped_folder
-
-EXAMPLE = shipped_folder() / "grpo.py"
+from packtrain.data.prompt_sets import prompts_of
+from packtrain.preparation.sampling import load_reward
+from packtrain.tools.data import prepare
 
 
 def _settings(recipe, scratch, **more):
-    optim = recipe.optim
+    optim, loss = recipe.optim, recipe.objective.loss or "dapo"
+    low, high = recipe.objective.clip or (0.2, 0.2)
     return GRPOConfig(
         str(scratch),
         learning_rate=optim.lr,
         lr_scheduler_type="constant",
         adam_beta2=optim.betas[1],
         weight_decay=optim.weight_decay,
-        epsilon=recipe.objective.clip[0],
-        epsilon_high=recipe.objective.clip[1],
+        loss_type="grpo" if loss == "gspo" else loss,
+        importance_sampling_level="sequence" if loss == "gspo" else "token",
+        epsilon=low,
+        epsilon_high=1 + high if loss == "cispo" else high,
         beta=recipe.objective.beta or 0.0,
         use_bias_correction_kl=False,
         gradient_checkpointing=False,
@@ -46,8 +48,8 @@ def _settings(recipe, scratch, **more):
     )
 
 
-def trl_losses(recipe, steps, scratch):
-    """Each of `steps` has equally many rows, whose trained tokens follow their prompt."""
+def trl_steps(recipe, steps, scratch):
+    """Return each step's loss and gradient norm. The steps have equally many rows, each a prompt and its answer."""
     for name, content in tokenizer_files(load_codec(None, None, cache_root()), None).items():
         (scratch / name).write_bytes(content)
 
@@ -76,40 +78,57 @@ def trl_losses(recipe, steps, scratch):
     trainer = OnTheseRollouts(
         recipe.model.source,
         lambda completions, **_: [0.0] * len(completions),
-        _settings(recipe, scratch, per_device_train_batch_size=size, num_generations=size, max_steps=len(steps)),
+        _settings(
+            recipe,
+            scratch,
+            per_device_train_batch_size=size,
+            num_generations=size,
+            max_steps=len(steps),
+            max_completion_length=recipe.data.seq_len,
+        ),
         datasets.Dataset.from_list([{"prompt": "unused"}] * len(steps)),
         processing_class=AutoTokenizer.from_pretrained(scratch, pad_token="<|endoftext|>"),
     )
     trainer.train()
-    return [each["loss"] for each in trainer.state.log_history if "loss" in each]
+    return {key: [each[key] for each in trainer.state.log_history if key in each] for key in ("loss", "grad_norm")}
 
 
-def main(micro_size, *overrides):
-    answers, example = os.fdopen(os.dup(1), "w", buffering=1), runpy.run_path(str(EXAMPLE))
+def main(path, micro_size, generation="generate"):
+    """Train a recipe that has `rollouts`, on the same prompts in the same order."""
+    answers, recipe = os.fdopen(os.dup(1), "w", buffering=1), Recipe.load(path)
     os.dup2(2, 1)
-    recipe, rollouts = example["RECIPE"].override(overrides), example["PROMPTS"] * example["GROUP"]
-    steps = range(1, recipe.train.iterations + 1)
-    asked = [each for step in steps for each in example["questions"](step, example["PROMPTS"])]
+    section, data = recipe.rollouts, prepare(recipe, on_cluster=False)
+    rollouts, grade = recipe.batch.global_size * section.group, load_reward(section).function()
+    asked = [each.record for n in range(data.iterations) for each in prompts_of(n + 1, data.plan, data.corpora)]
+    rows = [
+        {
+            "prompt": [{"role": "system", "content": each["system"]}, {"role": "user", "content": each["prompt"]}],
+            "record": each,
+        }
+        for each in asked
+    ]
 
-    def reward(completions, answer, **_):
-        return [example["reward"](each[0]["content"], right) for each, right in zip(completions, answer, strict=True)]
+    def reward(completions, record, **_):
+        return [grade(its, each[0]["content"]) for each, its in zip(completions, record, strict=True)]
 
     class Timer(TrainerCallback):
         def on_log(self, *_, logs, **__):
-            record = {"time": time.time(), "global_batch_size": rollouts, "peak_memory_bytes": peak_resident_memory()}
-            print(json.dumps(record | {"trained_tokens": rollouts * logs["completions/mean_length"]}), file=answers)
+            if "completions/mean_length" in logs:
+                print(json.dumps({"time": time.time(), "answer_tokens": logs["completions/mean_length"]}), file=answers)
 
-    batches = {
+    settings = {
         "per_device_train_batch_size": int(micro_size),
         "gradient_accumulation_steps": rollouts // int(micro_size),
+        "num_generations": section.group,
+        "max_completion_length": section.max_tokens,
+        "use_transformers_continuous_batching": generation == "continuous",
     }
-    sampling = {"num_generations": example["GROUP"], "max_completion_length": example["NEW_TOKENS"]}
     with tempfile.TemporaryDirectory() as scratch:
         GRPOTrainer(
             AutoModelForCausalLM.from_pretrained(recipe.model.source, dtype=torch.float32),
             reward,
-            _settings(recipe, scratch, **batches, **sampling, num_train_epochs=1, shuffle_dataset=False),
-            datasets.Dataset.from_list([{"prompt": messages, "answer": answer} for messages, answer in asked]),
+            _settings(recipe, scratch, **settings, num_train_epochs=1, shuffle_dataset=False),
+            datasets.Dataset.from_list(rows),
             callbacks=[Timer()],
             peft_config=LoraConfig(
                 r=recipe.lora.rank, lora_alpha=recipe.lora.alpha, target_modules=list(recipe.lora.targets)

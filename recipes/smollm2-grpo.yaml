@@ -1,4 +1,4 @@
-# GRPO teaches SmolLM2-135M-Instruct to give the last word of a list, and nothing else. For a GPU, add train.device=cuda.
+# GRPO teaches SmolLM2-135M-Instruct to name the last word of a list, and no other. For a GPU, add train.device=cuda.
 #   packtrain train smollm2-grpo
 #   ray job submit --runtime-env recipes/jobs/runtime-env.yaml -- python -m packtrain train smollm2-grpo
 model:
@@ -6,7 +6,7 @@ model:
 lora: {rank: 16, alpha: 32, targets: [q_proj, v_proj, o_proj, down_proj]}
 objective: policy
 rollouts:
-  reward: last_word:closeness
+  reward: last_word:reward
   group: 8
   max_tokens: 12
 data:
@@ -16,8 +16,8 @@ data:
 batch: {global_size: 4}  # prompts, so a step has 32 rollouts
 optim: {lr: 5e-4, schedule: constant, warmup: 0, weight_decay: 0}
 evaluation:
-  tasks:
-    - {name: held_out, path: data/last-word-held-out.jsonl, score: exact_match, max_tokens: 12}  # with other words
+  tasks:  # these lists have words that are never trained on
+    - {name: held_out, path: data/last-word-held-out.jsonl, score: "last_word:is_right", max_tokens: 12}
 train: {iterations: 30, validate_every: 10, device: cpu}
 checkpoint: {every: 10}
 run: {dir: runs/smollm2-grpo}

@@ -40,6 +40,7 @@ def _keys_of(section, prefix=""):
 
 def test_every_recipe_key_is_drawn_or_listed_as_having_no_bearing_on_the_step(workspace):
     needed = {"modules_to_save": {"lora": "all"}, "lora_rank": {"lora": "all"}, "forest": {"conversations": True}}
+    needed["policy_loss"] = {"objective": "policy"}
     draws = [
         PLAINEST | needed.get(name, {}) | {name: value}
         for name, values in FEATURES.items()

@@ -162,13 +162,15 @@ def test_a_phase_extends_the_context_at_another_layout_and_the_run_replays(on_th
 @pytest.mark.hub
 @pytest.mark.soak
 def test_grpo_runs_and_replays_without_its_samplers(on_the_cluster, tmp_path):
-    shutil.copy(ROOT / "recipes/grpo.py", tmp_path)
-    with Guide("grpo", tmp_path, on_the_cluster, {"iterations=30": "iterations=2"}) as guide:
-        assert guide.run("python grpo.py").count("held out") == 2
+    shutil.copy(ROOT / "recipes/tool_episodes.py", tmp_path)
+    shrunk = {"iterations=30": "iterations=2", "iterations=20": "iterations=1"}
+    with Guide("grpo", tmp_path, on_the_cluster, shrunk) as guide:
+        assert "task held_out" in guide.run("packtrain train")
         assert "advantages" in guide.run("packtrain data show")
-        guide.run("packtrain train")
+        assert "sampler 1" not in guide.run("packtrain train")
         guide.run("packtrain export")
-    first, again = (Run(tmp_path / "runs" / name).history() for name in ("grpo", "again"))
-    assert list(again["loss"]) == pytest.approx(list(first["loss"]), rel=1e-4)
+        assert "reward:" in guide.run("python tool_episodes.py")
+    first, again = (Run(tmp_path / "runs" / name).history() for name in ("smollm2-grpo", "again"))
+    assert list(again["grad_norm"]) == pytest.approx(list(first["grad_norm"]), rel=1e-4)
     gaps = first["logprob_gap"] / first["entropy"]  # relative to the size of a sampled token's log-probability
     assert gaps[0] < 1e-4 < gaps[1]  # the second batch is a step old

@@ -78,20 +78,36 @@ def test_scores_steps_and_weights_are_those_of_plain_torch(bare, loop_recipe, se
 
 
 @pytest.mark.slow
-def test_the_first_losses_are_trls_on_the_same_rollouts(bare, loop_recipe, odd_llama, tmp_path):
-    from benchmarks.grpo_baseline import trl_losses
+@pytest.mark.parametrize("loss", ["dapo", "grpo", "dr_grpo", "gspo", "cispo"])
+def test_each_loss_is_trls_on_the_same_rollouts_at_any_layout(bare, loop_recipe, tmp_path, loss):
+    from benchmarks.grpo_baseline import trl_steps
 
-    steps = [rollouts(seed, 4) for seed in range(3)]
-    for row in (
-        row for rows in steps for row in rows
-    ):  # as TRL has them: one advantage a row, and an answer after its prompt
+    steps = [rollouts(seed, 5) for seed in range(3)]
+    for row in (row for rows in steps for row in rows):  # TRL has one advantage a row, and an answer after its prompt
         first = row["loss_mask"].index(1)
         row |= {"loss_mask": [int(n >= first) for n in range(len(row["loss_mask"]))], "advantages": first % 5 - 1.7}
-    objective = {"kind": "policy", "beta": 0.04, "clip": [0.2, 0.28]}
-    recipe = loop_recipe(objective=objective, parallel={"data": 2}, optim={"lr": 3e-3, "weight_decay": 0})
+    objective = {"kind": "policy", "loss": loss, "beta": 0.04, "clip": [0.1, 0.13]}
+    recipe = loop_recipe(objective=objective, optim={"lr": 3e-3, "weight_decay": 0})
+    expected = trl_steps(recipe, steps, tmp_path)
+    for settings in (
+        {"parallel": {"data": 2, "zero": 3}},
+        {"parallel": {"tensor": 2, "sequence": True}, "batch.micro_size": 3},
+    ):
+        with BareTrainer(bare, recipe.override(settings)) as trainer:
+            records = [trainer.step(rows) for rows in steps]
+        assert any(0 < each["clipped_share"] < 1 for each in records)
+        for key, values in expected.items():
+            print(loss, key, max(abs(each[key] / value - 1) for each, value in zip(records, values, strict=True)))
+            assert [each[key] for each in records] == pytest.approx(values, rel=1e-4)
+
+
+def test_a_steps_own_rate_and_a_loss_by_sequence_are_those_of_plain_torch(bare, loop_recipe):
+    recipe = loop_recipe(objective={"kind": "policy", "loss": "gspo", "clip": 0.05}, parallel={"context": 2})
+    plain = PlainLoop(reference.load(recipe.model.source), recipe)
     with BareTrainer(bare, recipe) as trainer:
-        ours = [trainer.step(rows)["loss"] for rows in steps]
-    assert ours == pytest.approx(trl_losses(recipe, steps, tmp_path), rel=1e-4)
+        for seed, rate in enumerate((0.01, 0.0, 0.002)):
+            rows = rollouts(seed, 7)
+            assert_agrees(trainer.step(rows, lr=rate), plain.step(rows, rate) | {"lr": rate})
 
 
 def test_preference_pairs_train_as_they_do_from_a_file(bare, loop_recipe, preferences, tmp_path):

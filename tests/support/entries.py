@@ -502,3 +502,14 @@ def writes_its_first_checkpoint_until_iteration_7(link, launch, spec):
     _in_iteration(7, reached.append)
     _before(CheckpointWriter, "_write", lambda _: eventually(lambda: reached, "iteration 7"))
     train(link, launch, spec)
+
+
+def without_room_for_a_sampler(link, launch, spec):
+    """Train as if the second rank had no memory for a copy of the model."""
+    from packtrain.trainer.evaluation import generating
+    from packtrain.trainer.main import train
+
+    if spec.rank == 1:
+        generating.free_memory = lambda: 0
+    generating.ModelSampler = None  # which no rank may then use
+    train(link, launch, spec)

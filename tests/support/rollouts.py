@@ -1,7 +1,6 @@
 """Made-up rollouts, and the clipped objective on them in plain torch, a row at a time."""
 
 import random
-from collections import Counter
 
 import torch
 import torch.nn.functional as F
@@ -44,18 +43,33 @@ def plain_scores(model, rows, temperature=1.0):
 
 
 def policy_terms(logits, targets, objective, advantages, logprobs, reference_logprobs=None):
-    """Return the clipped objective's loss and metrics for each token."""
+    """Return the loss and the metrics for each of one sequence's trained tokens."""
     every = (logits / (objective.temperature or 1)).log_softmax(-1)
     own = every.gather(1, targets[:, None])[:, 0]
     low, high = objective.clip or (0.2, 0.2)
     gap = own - logprobs
-    plain, clipped = gap.exp() * advantages, gap.exp().clamp(1 - low, 1 + high) * advantages
+    ratio = (gap.mean().expand_as(gap) if objective.loss == "gspo" else gap).exp()
+    plain, clipped = ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages
     terms = {"loss": -torch.minimum(plain, clipped), "clipped_share": (clipped < plain).float()}
+    if objective.loss == "cispo":
+        terms["loss"] = -ratio.clamp(max=1 + high).detach() * advantages * own
+        terms["clipped_share"] = ((ratio > 1 + high) & (advantages > 0)).float()
     terms |= {"entropy": -(every.exp() * every).sum(1), "logprob_gap": gap.abs()}
     if objective.beta:
         terms["kl"] = (reference_logprobs - own).double().exp() - (reference_logprobs - own) - 1
         terms["loss"] = terms["loss"] + objective.beta * terms["kl"]
     return terms
+
+
+def sequence_sums(terms, recipe):
+    """Return what one sequence adds to the step's sums, and what it adds to the count that divides them."""
+    objective, tokens = recipe.objective, len(terms["loss"])
+    if objective.loss not in ("grpo", "dr_grpo", "gspo") or not tokens:
+        return {key: each.sum() for key, each in terms.items()}, tokens
+    means = {key: each.mean() for key, each in terms.items()}
+    if objective.loss == "dr_grpo":
+        means["loss"] = terms["loss"].sum() / (objective.max_tokens or recipe.data.seq_len)
+    return means, 1
 
 
 class PlainLoop:
@@ -64,25 +78,27 @@ class PlainLoop:
         self.optimizer = PlainOptimizer(model, recipe.optim)
 
     def terms(self, row):
+        """Return the loss and the metrics for each of the row's trained tokens."""
         objective = self.recipe.objective
         ids = torch.tensor(row["input_ids"])
-        logits = self.model(ids[None], use_cache=False).logits[0, :-1]
+        trained = torch.tensor(row["loss_mask"][1:]).bool()
+        logits, targets = self.model(ids[None], use_cache=False).logits[0, :-1][trained], ids[1:][trained]
         if objective.kind == "lm":
-            return {"loss": F.cross_entropy(logits, ids[1:], reduction="none")}
+            return {"loss": F.cross_entropy(logits, targets, reduction="none")}
         numbers = {key: torch.tensor(row[key]).expand(len(ids))[1:] for key in ("advantages", "logprobs")}
         if objective.beta:
             initial = plain_scores(self.initial, [row], objective.temperature or 1)[0]
             numbers["reference_logprobs"] = torch.tensor(initial[1:])
-        return policy_terms(logits, ids[1:], objective, **numbers)
+        return policy_terms(logits, targets, objective, **{key: each[trained] for key, each in numbers.items()})
 
     def step(self, rows, rate):
-        count, sums = sum(sum(row["loss_mask"][1:]) for row in rows), Counter()
-        for row in rows:
-            trained = torch.tensor(row["loss_mask"][1:]).bool()
-            means = {key: each[trained].sum() / count for key, each in self.terms(row).items()}
-            means["loss"].backward()
-            sums.update({key: each.item() for key, each in means.items()})
-        return dict(sums) | {"grad_norm": self.optimizer.step(self.recipe.optim, rate), "trained_tokens": count}
+        parts = [sequence_sums(self.terms(row), self.recipe) for row in rows]
+        count = sum(each for _, each in parts)
+        means = {key: sum(sums[key] for sums, _ in parts) / count for key in parts[0][0]}
+        means["loss"].backward()
+        counts = {"trained_tokens": sum(sum(row["loss_mask"][1:]) for row in rows)}
+        grad_norm = self.optimizer.step(self.recipe.optim, rate)
+        return {key: each.item() for key, each in means.items()} | counts | {"grad_norm": grad_norm}
 
 
 def assert_agrees(record, expected):

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import socket
+import struct
 import threading
 
 import pytest
@@ -82,5 +84,33 @@ class LocalSampler(contextlib.ExitStack):
         return self._requests.iteration
 
 
-def share_of_low_bytes(record, text):
-    return sum(character < "\x80" for character in text) / max(len(text), 1) + record["bonus"]
+def tcp_bytes():
+    """Return the bytes that this process's open TCP connections have sent and received, as the kernel counts them."""
+    total = 0
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError), socket.fromfd(int(name), socket.AF_INET, socket.SOCK_STREAM) as copy:
+            total += sum(struct.unpack_from("QQ", copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136), 120))
+    return total
+
+
+@contextlib.contextmanager
+def cut_short(address, count, then):
+    """Yield the address of a relay to a rank's weights, which ends with a call of `then` after `count` bytes."""
+
+    def pass_on(source, sink, left):
+        with contextlib.suppress(OSError):
+            while left and (data := source.recv(min(left, 1 << 16))):
+                sink.sendall(data)
+                left -= len(data)
+
+    def relay():
+        with listener.accept()[0] as sampler, socket.create_connection(address) as rank:
+            threading.Thread(target=pass_on, args=(sampler, rank, 1 << 60), daemon=True).start()
+            pass_on(rank, sampler, count)
+            then()
+            with contextlib.suppress(OSError):
+                sampler.shutdown(socket.SHUT_RDWR)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=relay, daemon=True).start()
+        yield listener.getsockname()

@@ -233,7 +233,7 @@ def test_the_batch_every_rate_and_lora_are_those_that_trl_and_transformers_work_
         ("a.sh", "A=--seq-length\n" + "A=$A$A\n" * 40, r"a\.sh, line 18: A grows"),
         ("a.yml", "base_model: x\ndatasets: 3", r"a\.yml, line 2: datasets must"),
         ("a.json", '{"train_batch_size": 3', r"a\.json, line 1"),
-        ("a.yml", "model_name_or_path: x\nbeta: 0\nnum_generations: 8", r"a\.yml, line 3: .*reinforcement"),
+        ("a.yml", "model_name_or_path: x\nbeta: 0\nnum_generations: many", r"a\.yml, line 3: num_generations is"),
         ("a.yml", "hello: 1", "is no Megatron"),
     ],
 )
@@ -291,7 +291,7 @@ TRL = "model_name_or_path: x\ndataset_name: team/a\n"
 @pytest.mark.parametrize(
     ("text", "setting"),
     [
-        *((f"{AXOLOTL}rl: {method}", "rl") for method in ("kto", "orpo", "simpo", "ipo", "grpo")),
+        *((f"{AXOLOTL}rl: {method}", "rl") for method in ("kto", "orpo", "simpo", "ipo")),
         *((f"{FACTORY}stage: {stage}", "stage") for stage in ("kto", "rm", "ppo")),
         *((f"{FACTORY}stage: dpo\npref_loss: {loss}", "pref_loss") for loss in ("orpo", "simpo", "ipo")),
         (f"{AXOLOTL}reward_model: true", "reward_model"),
@@ -301,6 +301,11 @@ TRL = "model_name_or_path: x\ndataset_name: team/a\n"
         (f"{FACTORY}stage: sft\ntrain_on_prompt: true", "train_on_prompt"),
         (f"{FACTORY}stage: sft\nuse_dora: true", "use_dora"),
         (f"{TRL}loss_type: ipo", "loss_type"),
+        (f"{TRL}num_generations: 4\nloss_type: sapo", "loss_type"),
+        (f"{TRL}num_generations: 4\ntop_p: 0.9", "top_p"),
+        (f"{TRL}num_generations: 4\nnum_iterations: 2", "num_iterations"),
+        (f"{TRL}num_generations: 4\nimportance_sampling_level: sequence", "importance_sampling_level"),
+        (f"{AXOLOTL}rl: grpo\ntrl: {{mask_truncated_completions: true}}", "trl.mask_truncated_completions"),
         (f"{TRL}desirable_weight: 1.0", "desirable_weight"),
         (f"{TRL}output_dir: llama-orpo", "objective.kind"),
         (f"{TRL}completion_only_loss: false", "completion_only_loss"),
@@ -317,3 +322,54 @@ def test_the_command_fails_only_where_such_a_setting_is_on(packtrain, value, sta
     Path("a.yml").write_text(f"{AXOLOTL}train_on_inputs: {value}")
     found, recipe, _ = packtrain("convert", "a.yml")
     assert (found, "unconverted" in yaml.safe_load(recipe)) == (status, bool(status))
+
+
+def test_trls_grpo_config_becomes_a_recipe_with_rollouts(converted):
+    settings = """output_dir: runs/my-grpo
+per_device_train_batch_size: 6
+gradient_accumulation_steps: 4
+num_generations: 12
+max_prompt_length: 200
+max_completion_length: 77
+reward_funcs: [accuracy, format]
+reward_weights: [1.0, 0.2]
+loss_type: cispo
+epsilon_high: 5.0
+scale_rewards: false
+temperature: 0.7
+top_p: 1.0
+beta: 0
+use_vllm: true
+vllm_gpu_memory_utilization: 0.3
+"""
+    recipe, doubts = converted("grpo.yaml", TRL + settings, devices=2)
+    rollouts, objective = recipe.rollouts, recipe.objective
+    assert (rollouts.group, rollouts.max_tokens, rollouts.scale_rewards) == (12, 77, "none")
+    assert (objective.kind, objective.loss, objective.clip, objective.temperature) == ("policy", "cispo", (0.2, 4), 0.7)
+    assert (recipe.batch.global_size, recipe.data.seq_len, recipe.optim.lr) == (4, 277, 1e-6)
+    assert (recipe.sampler.engine, recipe.sampler.shared, recipe.sampler.max_staleness) == ("vllm", True, 0)
+    assert doubts == {"objective.kind", "reward_funcs", "reward_weights"}
+    assert "accuracy + 0.2 x format" in next(note.text for note in converted.notes if note.setting == "reward_funcs")
+    assert Recipe.load("recipe.yaml") == recipe
+
+
+def test_axolotls_grpo_config_becomes_a_recipe_with_rollouts(converted):
+    settings = """rl: grpo
+sequence_len: 300
+gradient_accumulation_steps: 8
+vllm: {host: localhost, tensor_parallel_size: 2}
+trl:
+  beta: 0.001
+  num_generations: 4
+  max_completion_length: 100
+  reward_funcs: [my.rewards.is_right]
+  loss_type: grpo
+  importance_sampling_level: sequence
+  epsilon: 0.0003
+  use_vllm: true
+"""
+    recipe, doubts = converted("a.yml", AXOLOTL + settings, devices=1)
+    assert (recipe.rollouts.reward, recipe.batch.global_size, recipe.data.seq_len) == ("my.rewards:is_right", 2, 400)
+    assert (recipe.objective.loss, recipe.objective.beta, recipe.objective.clip) == ("gspo", 0.001, (0.0003, 0.0003))
+    assert (recipe.sampler.shared, recipe.sampler.tensor) == (False, 2)
+    assert doubts - {"warmup_steps"} == {"trl.reward_funcs", "trl.use_bias_correction_kl"}

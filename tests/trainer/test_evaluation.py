@@ -7,6 +7,7 @@ import random
 import pytest
 import torch
 
+from packtrain import RunError
 from packtrain.checkpoint.references import Reference
 from packtrain.checkpoint.state import Progress
 from packtrain.node.launch import TRAIN
@@ -16,6 +17,7 @@ from packtrain.trainer.saving.policy import is_due
 from packtrain.trainer.step.progress import validated
 from tests.support import reference
 from tests.support.exact_runs import EXACT, bits
+from tests.support.sampling import plain_greedy
 from tests.support.tiny_models import MODELS
 
 PROMPTS = ["pack", "a much longer prompt than the others are", "größe?"]
@@ -158,3 +160,51 @@ def test_another_criterion_forgets_the_best_so_far():
     assert not is_due(validated(first, 0.2, tasks, by_loss), 0, by_loss)
     assert is_due(changed := validated(first, 0.2, tasks, by_task), 0, by_task)
     assert Progress.from_json(json.loads(json.dumps(vars(changed)))) == changed
+
+
+SCORE = """
+def share_of_the_expected(record, text):
+    return record["weight"] * (text == record["expected"]) / record.get("divisor", 1)
+"""
+
+
+def generated_task(model, tmp_path, **more):
+    """Return a task whose score shows whether each answer is the model's, with the mean that it must come to."""
+    (tmp_path / "task_scores.py").write_text(SCORE)
+    records = []
+    for number, prompt in enumerate([*PROMPTS, "b", "train a"]):
+        rendered = [*b"system: Be brief.", 256, *b"user: ", *prompt.encode(), 256, *b"assistant: "]
+        answer = bytes(each for each in plain_greedy(model, rendered, 7) if each < 256).decode(errors="replace")
+        records.append({"system": "Be brief.", "question": prompt, "expected": answer, "weight": 2.0**-number, **more})
+    (path := tmp_path / "asked.jsonl").write_text("".join(json.dumps(each) + "\n" for each in records))
+    task = {"path": str(path), "score": "task_scores:share_of_the_expected", "code_path": str(tmp_path)}
+    return task | {"max_tokens": 7, "chat": True}, sum(each["weight"] for each in records) / len(records)
+
+
+@pytest.mark.parametrize(
+    ("settings", "entry"),
+    [
+        ({"parallel": {"data": 2, "zero": 3}}, TRAIN),
+        pytest.param({"parallel": {"tensor": 2}}, "tests.support.entries:without_room_for_a_sampler", marks=slow),
+        pytest.param({"parallel": {"pipeline": 2}, "lora": {"rank": 3}}, TRAIN, marks=soak),
+    ],
+)
+def test_a_task_with_a_score_grades_the_answers_of_transformers(bare, recipe, folder, tmp_path, settings, entry):
+    task, expected = generated_task(reference.load(folder("llama")), tmp_path)
+    section = {"tasks": [task], "prompts": PROMPTS, "max_tokens": 6}
+    result = bare.train(recipe("llama", evaluation=section, optim__lr=0, **settings), entry=entry)
+    ((scores,),) = (each.values() for each in result["tasks"])
+    assert (scores["accuracy"], scores["items"]) == (pytest.approx(expected), 5)
+    model = reference.load(folder("llama"))
+    assert [each["token_ids"] for each in result["completions"][0]] == [greedy(model, each, 6) for each in PROMPTS]
+
+
+@slow
+def test_eval_generates_too_and_names_the_record_on_which_the_score_fails(folder, tmp_path):
+    task, expected = generated_task(reference.load(folder("llama")), tmp_path)
+    settings = ["model.tokenizer=bytes", f"evaluation.tasks={json.dumps([task])}"]
+    scores = evaluate(str(folder("llama")), None, settings)["tasks"]["asked"]
+    assert (scores["accuracy"], scores["scores"][1], len(scores["answers"])) == (pytest.approx(expected), 0.5, 5)
+    generated_task(reference.load(folder("llama")), tmp_path, divisor=0)
+    with pytest.raises(RunError, match=r"(?s)share_of_the_expected failed on .*asked.jsonl, line 1, .*ZeroDivision"):
+        evaluate(str(folder("llama")), None, settings)

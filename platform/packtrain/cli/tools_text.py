@@ -119,18 +119,17 @@ def layouts(result: dict[str, Any], top: int) -> str:
 
 def _samplers(samplers: dict[str, Any]) -> str:
     count = " to ".join(map(str, dict.fromkeys(samplers["replicas"])))
-    where = (
-        f"Samplers: {count}, each on {samplers['tensor']} of the devices; the layouts below are for the other devices."
-    )
+    where = f"Samplers: {count}, each on {samplers['tensor']} of the devices. The ranks have the rest."
     room = (
         f"{samplers['cache_bytes'] / _GIB:.1f} GiB are left for its KV cache, which holds "
         f"{samplers['rollouts_at_once']:,} rollouts of full length."
     )
     fix = "It does not fit; raise sampler.tensor, with vLLM" + ", or give it devices of its own" * samplers["shared"]
+    verdict = room if samplers["fits"] else f"{fix}."
     return (
         f"{'The samplers take turns with the ranks on their devices.' if samplers['shared'] else where}\n"
         f"A sampler holds {samplers['weight_bytes'] / _GIB:.1f} GiB of weights, and reads "
-        f"{samplers['update_bytes'] / _GIB:.2f} GiB from the ranks after a step. {room if samplers['fits'] else f'{fix}.'}"
+        f"{samplers['update_bytes'] / _GIB:.2f} GiB from the ranks after a step. {verdict}"
     )
 
 

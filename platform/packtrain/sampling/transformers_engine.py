@@ -101,7 +101,11 @@ class TransformersEngine:
         self._network.to(self._device)
         by_job = [[_Row(job, random.Random(seed)) for seed in job.seeds] for job in jobs]
         with quietly():
-            for batch in _batches([row for rows in by_job for row in rows], self._room_in_tokens()):
+            for batch in _batches(
+                [row for rows in by_job for row in rows],
+                self._room_in_tokens(),
+                self._model.config.architecture.short_length,
+            ):
                 self._complete(batch)
         return [[Answer(row.tokens, row.logprobs, row.finished) for row in rows] for rows in by_job]
 
@@ -179,14 +183,20 @@ class _Chooser:
         return torch.full((len(ids),), finished >= _FINISHED_SHARE * len(self._rows), device=ids.device)
 
 
-def _batches(rows: list[_Row], room: int) -> Iterator[list[_Row]]:
-    """Cut the rows into batches whose prompts have similar lengths, and whose padded tokens fit in `room`."""
+def _batches(rows: list[_Row], room: int, short_length: int) -> Iterator[list[_Row]]:
+    """Cut the rows into batches whose prompts have similar lengths, and whose padded tokens fit in `room`.
+
+    LongRoPE changes its factors for a whole batch once one row passes `short_length`. So a prompt up to that length
+    shares a batch only with prompts of the same length.
+    """
     batch: list[_Row] = []
     longest_answer = 0
     for row in sorted(rows, key=lambda row: (len(row.job.prompt), row.job.prompt)):
         length = len(row.job.prompt) + max(longest_answer, row.job.max_tokens)
         is_full = len(batch) == _MOST_ROWS or (len(batch) + 1) * length > room
-        if batch and (is_full or length > 2 * (len(batch[0].job.prompt) + longest_answer)):
+        shortest = len(batch[0].job.prompt) if batch else 0
+        is_unlike = length > 2 * (shortest + longest_answer) or short_length >= shortest != len(row.job.prompt)
+        if batch and (is_full or is_unlike):
             yield batch
             batch, longest_answer = [], 0
         batch.append(row)

@@ -46,6 +46,8 @@ class VllmEngine:
         rank = max((config.parameters[pair_names(config, each)[0]].shape[0] for each in keeps_apart), default=0)
         self.keeps_apart: Collection[str] = dict.fromkeys(keeps_apart if rank <= _LORA_RANKS[-1] else ())
         self._model = model
+        # On a CPU, vLLM keeps a packed copy of a tied output layer, which a reload of the embeddings leaves as it was.
+        self._is_untied = export_unties_embeddings(config) or (device == "cpu" and config.tie_word_embeddings)
         self._cleanup = contextlib.ExitStack()
         self._folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="packtrain-vllm-")))
         try:
@@ -93,7 +95,7 @@ class VllmEngine:
         longest = max(model.longest, described.get("max_position_embeddings", 0))
         (folder := self._folder / "model").mkdir()
         described |= {} if model.config.architecture.short_length else {"max_position_embeddings": longest}
-        write_description(described, False, model.tokenizer_files, folder, model.precision)
+        write_description(described, self._is_untied, model.tokenizer_files, folder, model.precision)
         arguments: dict[str, Any] = {
             "model": str(folder),
             "load_format": "dummy",
@@ -148,7 +150,7 @@ class VllmEngine:
                 return torch.zeros(box.shape)
 
         config = self._model.config
-        tensors = tensors_on_disk(config, read_or_zeros, export_unties_embeddings(config), None)
+        tensors = tensors_on_disk(config, read_or_zeros, self._is_untied, None)
         tensors = {name: each for name, each in tensors.items() if name not in config.added_parameters}
         types = {name: each.dtype or DTYPES[self._model.precision][0] for name, each in tensors.items()}
         listing = [(name, str(torch_type(types[name])), list(each.shape)) for name, each in tensors.items()]

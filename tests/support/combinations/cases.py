@@ -127,7 +127,7 @@ def _recipe(draw, model, workspace):
         | ({"freeze": frozen} if frozen else {})
         | ({"quantize": "nf4"} if draw["four_bits"] else {}),
         "lora": lora,
-        "objective": _OBJECTIVES[draw["objective"]],
+        "objective": _OBJECTIVES[draw["objective"]] | _policy_loss(draw["policy_loss"]),
         "moe": _balance(draw["balance"]),
         "batch": {"global_size": _global_size(draw), "micro_size": draw["micro_size"]},
         "parallel": _unusual(draw, _ONE_RANK | {"schedule": "auto"}),
@@ -135,6 +135,10 @@ def _recipe(draw, model, workspace):
         "optim": optim,
         "train": {"iterations": ITERATIONS, "compile": draw["compile"], **_exactness(draw)},
     }
+
+
+def _policy_loss(loss):
+    return ({"loss": loss} if loss else {}) | ({"max_tokens": 7} if loss == "dr_grpo" else {})
 
 
 def _exactness(draw):

@@ -19,6 +19,7 @@ FEATURES = {
     "groups": (False, True),
     "clip": (0.5, 0.0),
     "objective": ("lm", "z_loss", "dpo", "distill", "distill and lm", "policy", "own"),
+    "policy_loss": (None, "grpo", "dr_grpo", "gspo", "cispo"),
     "conversations": (False, True),  # in place of documents, so that samples have padding and untrained tokens
     "forest": (False, True),  # whether the records share prefixes, or for conversations, their answers share a history
     "trainer": (False, True),  # whether the rows come from a `packtrain.Trainer`'s steps, and not from a file
@@ -92,6 +93,7 @@ RULES = (
     Rule(lambda lora, modules_to_save: lora in (None, "an adapter") and bool(modules_to_save)),
     Rule(lambda tensor, sequence: sequence and tensor == 1),
     Rule(lambda pipeline, schedule: schedule != "auto" and pipeline == 1),
+    Rule(lambda objective, policy_loss: bool(policy_loss) and objective != "policy"),
     Rule(lambda objective, conversations: conversations and objective in ("dpo", "policy", "own")),
 )
 
@@ -108,6 +110,7 @@ NOT_DRAWN = {
     **dict.fromkeys(("model.revision", "model.code_path", "lora.revision"), _WHERE_FROM),
     **dict.fromkeys(("objective.revision", "optim.path"), _WHERE_FROM),
     "model.implementation": "chooses between the native families and Transformers' layers, which are both drawn",
+    **dict.fromkeys(("rollouts", "sampler"), "decides only which rows a step is given, as the feature `trainer` does"),
     "lora.dropout": "can only be 0",
     **{
         f"data.{key}": _BEFORE_THE_STEP

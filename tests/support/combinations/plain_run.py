@@ -18,7 +18,7 @@ from packtrain_models.files.weights import initial_weights
 from tests.support import reference
 from tests.support.balancing import Balanced
 from tests.support.plain_training import PlainOptimizer, terms_of
-from tests.support.rollouts import policy_terms
+from tests.support.rollouts import policy_terms, sequence_sums
 
 _NEW_ROWS = ".token_adapter.trainable_tokens_delta"
 
@@ -146,7 +146,7 @@ class PlainRun:
         return {"loss": loss.item(), "grad_norm": self._optimizer.step(self._recipe.optim, rate), **fields}
 
     def _of_tokens(self, sample, logits):
-        """Return the sample's summed loss, and the number of its trained tokens."""
+        """Return the sample's summed loss, and its share of what the step's is divided by."""
         objective = self._recipe.objective
         total = count = 0
         for document, own in zip(sample, logits, strict=True):
@@ -154,12 +154,13 @@ class PlainRun:
             targets = document.labels[trained]
             if objective.kind == "policy":
                 numbers = {name: each[trained] for name, each in document.numbers.items()}
-                total += policy_terms(own[trained], targets, objective, **numbers)["loss"].sum()
+                sums, weight = sequence_sums(policy_terms(own[trained], targets, objective, **numbers), self._recipe)
+                total, count = total + sums["loss"], count + weight
             else:
                 with torch.no_grad():
                     taught = self._teacher(document.ids[None]).logits[0, trained] if self._teacher else None
                 total += terms_of(own[trained], targets, objective, taught)["loss"]
-            count += len(targets)
+                count += len(targets)
         return total, count
 
     def _of_pairs(self, sample, logits):
