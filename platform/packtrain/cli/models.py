@@ -11,6 +11,7 @@ import typer
 
 from packtrain.cli.options import AsJson, OverridesArgument, application, emit
 from packtrain.errors import InputError, RunError
+from packtrain.text.progress import Task
 
 app = application("")
 Target = Annotated[
@@ -90,7 +91,8 @@ def evaluate(
             raise InputError("--task and evaluation.tasks both list the tasks; use one of them")
         tasks = [{"path": each, "chat": chat or None, "score": score} for each in task]
         overrides.insert(0, f"evaluation.tasks={json.dumps(tasks, ensure_ascii=False)}")
-    result = evaluate(model, data, overrides)
+    with Task(f"evaluating {model}"):
+        result = evaluate(model, data, overrides)
     lines = [f"task {describe_task(name, scores)}" for name, scores in result.get("tasks", {}).items()]
     if data:
         loss, perplexity = (float("nan") if result[key] is None else result[key] for key in ("loss", "perplexity"))
@@ -119,16 +121,18 @@ def generate(
     if (prompt is None) == (prompts is None):
         raise InputError("give either a PROMPT or --prompts FILE")
     asked = [prompt or ""] if prompts is None else read_prompts(prompts)
-    for each, text in zip(asked, generate_each(model, asked, max_tokens, temperature, seed, raw), strict=True):
-        if prompts is None:
-            emit(as_json, {"text": text}, printable(text))
-        else:
-            shown = each if isinstance(each, str) else each.messages[-1]["content"]
-            emit(
-                as_json,
-                {"prompt": each if isinstance(each, str) else each.messages, "text": text},
-                f"> {printable(shown)}\n{printable(text)}",
-            )
+    with Task("generating", len(asked) if len(asked) > 1 else None) as task:
+        for each, text in zip(asked, generate_each(model, asked, max_tokens, temperature, seed, raw), strict=True):
+            task.advance()
+            if prompts is None:
+                emit(as_json, {"text": text}, printable(text))
+            else:
+                shown = each if isinstance(each, str) else each.messages[-1]["content"]
+                emit(
+                    as_json,
+                    {"prompt": each if isinstance(each, str) else each.messages, "text": text},
+                    f"> {printable(shown)}\n{printable(text)}",
+                )
 
 
 @app.command()
@@ -156,7 +160,8 @@ def average(
         numbers = [float(each) for each in listed]
     except ValueError:
         raise InputError(f"--weights must be numbers, such as 1,2,1, and is {' '.join(listed)}") from None
-    result = average([each for each in models if each not in further], out, numbers, precision)
+    with Task("reading the models"):
+        result = average([each for each in models if each not in further], out, numbers, precision)
     parts = ", ".join(
         f"{share:.4g} x {name}" for name, share in zip(result["average_of"], result["weights"], strict=True)
     )
