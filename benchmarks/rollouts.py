@@ -68,6 +68,11 @@ def speed(case, scratch, trl_settings):
         )
 
     report("ours")
+    subprocess.run(
+        [*command, f"run.dir={scratch / 'ahead'}", "sampler.max_staleness=1"], check=True, capture_output=True
+    )
+    found[name := "ours with a staleness of 1"] = Run(scratch / "ahead").metrics()
+    report(name)
     for setting in trl_settings or micro_sizes:
         command = [
             sys.executable,

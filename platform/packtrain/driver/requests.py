@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future, wait
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,8 @@ from packtrain.errors import RunError
 from packtrain.node.calls import PlainTask
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.sampling.turns import SamplingQueue
+
+_PATIENCE_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,14 @@ class Requests:
             self._unanswered.add(request)
         self.wake()
         return request.result
+
+    def ask_until(self, asked: ScoreRequest | PlainTask, given_up: threading.Event) -> Any:
+        """Return the request's result, or raise `CancelledError` once `given_up` is set."""
+        result = self.ask(asked)
+        while not wait([result], _PATIENCE_SECONDS).done:
+            if given_up.is_set():
+                raise CancelledError
+        return result.result()
 
     @property
     def has_failed(self) -> bool:

@@ -21,7 +21,7 @@ from packtrain.data.steps.reading import read_rows
 from packtrain.driver.launching import bundle_of
 from packtrain.driver.requests import Requests, ScoreRequest
 from packtrain.errors import RunError
-from packtrain.node.calls import OfferWeights, RankAnswer
+from packtrain.node.calls import OfferWeights, RankAnswer, ReadWeights
 from packtrain.recipe.inputs import INITIAL_ADAPTER, INITIAL_WEIGHTS
 from packtrain.sampling.engine import SampledModel
 from packtrain.sampling.jobs import Answer, Job
@@ -30,6 +30,7 @@ from packtrain.storage.location import Location
 _PING_SECONDS = 5.0
 _MOST_MISSED_PINGS = 24  # a library may hold Python's lock for a long while
 _MOST_FAILED_LOADS = 8  # in a row
+_FIRST_LOADS, _RECORDED_EVERY = 10, 100  # of a sampler, which get an event
 _TRIAL_TOKENS = 8
 # The mean gap between a sampler's and the ranks' log-probabilities that is still rounding. Wrong weights give several.
 _LARGEST_GAP = 0.25
@@ -43,7 +44,9 @@ class SamplerLost(Exception):
 class SamplerConnection:
     """Starts a sampler's actor, and is the `SamplerHandle` for it."""
 
-    def __init__(self, number: int, place: SamplerPlace, requests: Requests, run: Location, start: Callable[..., Any]):
+    def __init__(
+        self, number: int, place: SamplerPlace, requests: Requests, run: Location, start: Callable[..., Any]
+    ) -> None:
         self.number = number
         self.place = place
         self.is_shared = place.is_shared
@@ -56,9 +59,11 @@ class SamplerConnection:
         self._ended = threading.Event()
         self._model: SampledModel | None = None
         self._needs_a_trial = False
-        self._failed_loads = 0
+        self._loads = self._failed_loads = 0
 
     def call(self, method: str, *arguments: Any) -> Any:
+        if self._ended.is_set():  # Ray may have been shut down since
+            raise SamplerLost("the run has ended it")
         return self._get(getattr(self._actor, method).remote(*arguments))
 
     def _get(self, call: Any) -> Any:
@@ -73,10 +78,11 @@ class SamplerConnection:
         return ray.get(call)
 
     def start(self) -> None:
-        """Get the sampler ready. The ranks must be up, since they settle the precision.
+        """Get the sampler ready, once the ranks are up and have settled the precision.
 
         A shared sampler builds its engine only in its first `load`, when no step needs the devices' memory.
         """
+        self._requests.ask_until(ReadWeights((), "fp32"), self._ended)
         self._get(self._warming)
         if not self.is_shared:
             self._start_the_engine(self._wanted_model())
@@ -114,7 +120,7 @@ class SamplerConnection:
         }
 
     def load(self) -> int | None:
-        answers: list[RankAnswer] = self._requests.ask(OfferWeights(self.is_shared)).result()
+        answers: list[RankAnswer] = self._requests.ask_until(OfferWeights(self.is_shared), self._ended)
         if (model := self._wanted_model()) is not self._model:
             self._start_the_engine(model)
         iteration = answers[0].iteration
@@ -125,7 +131,9 @@ class SamplerConnection:
         if self._failed_loads:
             time.sleep(0.1 * self._failed_loads)  # until the driver has noticed a lost rank too
             return None
-        self._requests.tell("weights_sent", None, sampler=self.number, iteration=iteration, **outcome)
+        self._loads += 1
+        if self._loads <= _FIRST_LOADS or self._loads % _RECORDED_EVERY == 0:
+            self._requests.tell("weights_sent", None, sampler=self.number, iteration=iteration, **outcome)
         return iteration if not self._needs_a_trial or self._passes_its_trial(model) else None
 
     def _passes_its_trial(self, model: SampledModel) -> bool:
@@ -138,7 +146,7 @@ class SamplerConnection:
         if self.is_shared:
             self.sleep()
         rows = read_rows(({"input_ids": [*prompt, *each.tokens]} for each in answers), prepared.data.codec, None).rows
-        scores = rows.by_document(self._requests.ask(ScoreRequest(rows, 1.0, initial=False)).result())
+        scores = rows.by_document(self._requests.ask_until(ScoreRequest(rows, 1.0, initial=False), self._ended))
         pairs = (zip(each.logprobs, theirs[length:], strict=True) for each, theirs in zip(answers, scores, strict=True))
         gap = statistics.fmean(abs(ours - theirs) for each in pairs for ours, theirs in each)
         if gap <= _LARGEST_GAP:

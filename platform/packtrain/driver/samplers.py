@@ -23,7 +23,7 @@ from packtrain.driver.launching import device_of
 from packtrain.driver.requests import Requests
 from packtrain.driver.sampler_connection import SamplerConnection, SamplerLost
 from packtrain.errors import InputError, RunError
-from packtrain.node.calls import OfferWeights, ReadWeights
+from packtrain.node.calls import OfferWeights
 from packtrain.node.host import stated_threads, usable_cores
 from packtrain.plugins.graders import GraderCode
 from packtrain.recipe.sampling import Rollouts
@@ -35,6 +35,7 @@ _EMBEDDED_LOOK_SECONDS = 5.0  # its one node never changes, and each look takes 
 _RANKS_FIRST_SECONDS = 15.0  # for which a device must stay free, before a sampler beyond the minimum takes it
 _YIELDING_SECONDS = 5.0  # for which the ranks wait for nodes, before a sampler gives them its devices
 _SETTLING_SECONDS = 2.0  # until Ray's count of the free devices shows a reservation, or its end
+_CLOSING_SECONDS = 10.0
 _MOST_ERRORS = 3  # in a row, that samplers have raised
 _MOST_LOSSES = 8  # in a row, without a finished batch between
 
@@ -62,7 +63,8 @@ class SamplerFleet:
         self._samplers: list[SamplerConnection] = []
         self._numbers = itertools.count(1)
         self._changed = threading.Condition()
-        self._is_closed = False
+        self._closed = threading.Event()
+        self._threads: list[threading.Thread] = []
         self._changed_at = self._was_full_at = time.monotonic()
         self._places_beside: tuple[int, list[SamplerPlace]] = -1, []  # with the count of the ranks' generations
         self._errors = self._losses = 0
@@ -79,11 +81,14 @@ class SamplerFleet:
 
     def __exit__(self, *_: object) -> None:
         with self._changed:
-            self._is_closed = True
+            self._closed.set()
             self._changed.notify_all()
         for sampler in list(self._samplers):
             self._queue.retire(sampler)
             sampler.end()
+        # No thread may be inside Ray when the caller shuts that down. One that still waits for a first job is not.
+        for thread in (self._thread, *self._threads) if self._is_wanted or self._queue.is_used.is_set() else ():
+            thread.join(_CLOSING_SECONDS)
         self._demand.close()
 
     def _view(self) -> ClusterView:
@@ -93,21 +98,22 @@ class SamplerFleet:
         return self._recorder.prepared.recipe.at(self._requests.iteration + 1).parallel.device_range[0]
 
     def _keep_in_step(self) -> None:
-        while not (self._is_wanted or self._is_closed or self._queue.is_used.wait(_LOOK_SECONDS)):
+        while not (self._is_wanted or self._closed.is_set() or self._queue.is_used.wait(_LOOK_SECONDS)):
             pass
-        if not (self._embedded or self._is_closed) and self._most:
+        if not (self._embedded or self._closed.is_set()) and self._most:
             self._demand.set(self._most)
-        while not self._is_closed:
+        while not self._closed.is_set():
             try:
                 self._adjust()
             except Exception as error:
-                if not self._is_closed:
+                if not self._closed.is_set():
                     self._queue.fail_the_waiting(error)
             is_settled = self._embedded and any(each.is_ready for each in self._samplers)
             with self._changed:
-                self._changed.wait(
-                    _EMBEDDED_LOOK_SECONDS if is_settled else _LOOK_SECONDS / (1 if self._samplers else 5)
-                )
+                if not self._closed.is_set():
+                    self._changed.wait(
+                        _EMBEDDED_LOOK_SECONDS if is_settled else _LOOK_SECONDS / (1 if self._samplers else 5)
+                    )
 
     def _adjust(self) -> None:
         now = time.monotonic()
@@ -149,7 +155,7 @@ class SamplerFleet:
         """Have a sampler on each place beside the ranks, as far as `sampler.replicas` allows."""
         generation = self._recorder.generations.count
         if self._places_beside[0] != generation:
-            answers = self._requests.ask(OfferWeights(frees_memory=True)).result()
+            answers = self._requests.ask_until(OfferWeights(frees_memory=True), self._closed)
             offers = [each.value for each in sorted(answers, key=lambda each: each.rank)]
             self._places_beside = generation, places_beside(offers, self._settings.tensor)
         if not (places := self._places_beside[1]):
@@ -175,14 +181,16 @@ class SamplerFleet:
             threads = int(view.total[place.node]) // (1 if place.is_shared else self._most)
         start = functools.partial(place.start, device=self._device, most_threads=stated_threads() or max(threads, 1))
         with self._changed:
-            if self._is_closed:
+            if self._closed.is_set():
                 return place.release()
             sampler = SamplerConnection(
                 next(self._numbers), place, self._requests, self._recorder.folder.location, start
             )
             self._samplers = [*self._samplers, sampler]
+            thread = threading.Thread(target=self._run_a_sampler, args=(sampler,), daemon=True)
+            self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+            thread.start()
         self._changed_at = time.monotonic()
-        threading.Thread(target=self._run_a_sampler, args=(sampler,), daemon=True).start()
 
     def _retire(self, sampler: SamplerConnection, reason: str) -> None:
         if not sampler.is_retiring:
@@ -197,15 +205,13 @@ class SamplerFleet:
 
     def _run_a_sampler(self, sampler: SamplerConnection) -> None:
         try:
-            self._requests.ask(ReadWeights((), "fp32")).result()
             sampler.start()
             self._queue.serve(sampler, self._note_success)
         except Exception as error:
             self._note_failure(sampler, error)
         finally:
             with self._changed:
-                if not self._is_closed:
-                    sampler.end()
+                sampler.end()
                 self._samplers = [each for each in self._samplers if each is not sampler]
                 self._changed_at = time.monotonic()
                 self._changed.notify_all()
@@ -215,7 +221,7 @@ class SamplerFleet:
 
     def _note_failure(self, sampler: SamplerConnection, error: Exception) -> None:
         """Record why a sampler is gone. If another would only fail alike, fail the jobs that wait for one."""
-        if self._is_closed or sampler.is_retiring:
+        if self._closed.is_set() or sampler.is_retiring:
             return
         raised = error.cause if isinstance(error, RayTaskError) else error
         is_a_loss = isinstance(raised, RayError | SamplerLost)
@@ -253,7 +259,7 @@ class SamplerFleet:
 
     def _a_ready_sampler(self, number: int) -> SamplerConnection:
         while not (ready := [each for each in self._samplers if each.is_ready]):
-            if self._is_closed or self._errors >= _MOST_ERRORS:
+            if self._closed.is_set() or self._errors >= _MOST_ERRORS:
                 raise RunError("no sampler is left to run the reward function; the log says why they were lost")
             time.sleep(0.1)
         return ready[number % len(ready)]
