@@ -39,7 +39,8 @@ def _keys_of(section, prefix=""):
 
 
 def test_every_recipe_key_is_drawn_or_listed_as_having_no_bearing_on_the_step(workspace):
-    needed = {"modules_to_save": {"lora": "all"}, "lora_rank": {"lora": "all"}, "forest": {"conversations": True}}
+    needed = dict.fromkeys(("modules_to_save", "lora_rank", "lora_dropout", "rank_stabilized"), {"lora": "all"})
+    needed |= {"forest": {"conversations": True}}
     needed["policy_loss"] = {"objective": "policy"}
     draws = [
         PLAINEST | needed.get(name, {}) | {name: value}

@@ -261,12 +261,12 @@ def test_the_manuals_example_of_a_job_runs(team, tmp_path):
 
 def test_a_job_brings_the_users_objective_and_ends_at_once_on_its_error(team, preferences, tmp_path):
     (tmp_path / "mine").mkdir()
-    example = (ROOT / "recipes/simpo.py").read_text()
+    example = (ROOT / "recipes/slic.py").read_text()
     failing = "        self.calls = getattr(self, 'calls', 0) + 1\n        assert self.calls < 4, 'my own bug'\n"
     (tmp_path / "mine/loss.py").write_text(
         example.replace("        chosen, rejected =", f"{failing}        chosen, rejected =")
     )
-    recipe = f"model: {{preset: tiny}}\nobjective: mine.loss:SimPO\ndata: {{sources: {preferences}, seq_len: 99}}\n"
+    recipe = f"model: {{preset: tiny}}\nobjective: mine.loss:SLiC\ndata: {{sources: {preferences}, seq_len: 99}}\n"
     (tmp_path / "own.yaml").write_text(recipe + "batch: {global_size: 2}\ntrain: {iterations: 9}\n")
     done = command(team, "submit", tmp_path / "own.yaml", f"run.dir={tmp_path / 'run'}", "--follow")
     run = Run(tmp_path / "run")

@@ -19,3 +19,8 @@ def dpo(model, initial, rows, beta=0.3):
     chosen, rejected = (beta * (scores(model, rows)[0] - before)).unbind(1)
     margin = chosen - rejected
     return -F.logsigmoid(margin).mean(), margin, chosen, rejected
+
+
+def slic(found, counts, beta, margin):
+    """Each pair's loss under the shipped example, given the results of `scores`."""
+    return (margin - found[:, 0] + found[:, 1]).clamp(min=0) - beta * found[:, 0] / counts[:, 0]

@@ -2,7 +2,7 @@
 
 import torch
 import torch.nn.functional as F
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 
 def make_model(folder, settings, seed=0):
@@ -48,6 +48,12 @@ def through_four_bits(values):
 
 def load(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+
+
+def load_classifier(folder, **settings):
+    return AutoModelForSequenceClassification.from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager", **settings
+    )
 
 
 def documents(input_ids, labels, position_ids):

@@ -5,7 +5,6 @@ import json
 from pathlib import Path
 
 import pytest
-import torch.nn.functional as F
 
 from packtrain import InputError, RunError
 from packtrain.data.order.samples import Samples
@@ -14,7 +13,7 @@ from packtrain.node.messages import Scored
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.recipe.paths import shipped_folder
 from tests.support import reference
-from tests.support.plain_dpo import dpo, scores
+from tests.support.plain_dpo import dpo, scores, slic
 from tests.support.prepared_data import batches
 
 KEYS = "loss", "grad_norm", "reward_margin", "chosen_reward", "rejected_reward"
@@ -109,15 +108,10 @@ def test_the_first_losses_are_trls(bare, recipe, odd_llama, preferences, tmp_pat
 
 
 def test_the_shipped_example_trains_as_plain_torch_does_with_lora(bare, recipe, odd_llama):
-    objective = {"kind": "simpo:SimPO", "beta": 1.5, "options": {"gamma": 0.2}, "path": shipped_folder()}
+    objective = {"kind": "slic:SLiC", "beta": 1.5, "options": {"margin": 0.2}, "path": shipped_folder()}
     result = bare.train(recipe(objective=objective, lora={}, parallel={"tensor": 2, "data": 2}, train__iterations=2))
-    found, counts = scores(reference.load(odd_llama), batches(result)[0])
-    margin = 1.5 * (found / counts).diff().neg()
-    assert result["loss"][0] == pytest.approx(-F.logsigmoid(margin - 0.2).mean().item(), rel=1e-4)
-    assert (result["grad_norm"][0] > 0, len((shipped_folder() / "simpo.py").read_text().splitlines()) < 60) == (
-        True,
-        True,
-    )
+    loss = slic(*scores(reference.load(odd_llama), batches(result)[0]), beta=1.5, margin=0.2).mean()
+    assert (result["loss"][0], result["grad_norm"][0] > 0) == (pytest.approx(loss.item(), rel=1e-4), True)
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from packtrain import RunError
 from packtrain.checkpoint.references import Reference
 from packtrain.checkpoint.state import Progress
 from packtrain.node.launch import TRAIN
+from packtrain.recipe.cadence import Cadence
 from packtrain.recipe.sections import Checkpoint
 from packtrain.tools.eval import evaluate
 from packtrain.trainer.saving.policy import is_due
@@ -157,8 +158,8 @@ def test_another_criterion_forgets_the_best_so_far():
     by_loss, by_task = Checkpoint(keep_best=1), Checkpoint(keep_best=1, best_by="facts")
     tasks = {"facts": {"accuracy": 0.25, "accuracy_norm": 0.5}}
     first = validated(Progress(1), 0.1, tasks, by_loss)
-    assert not is_due(validated(first, 0.2, tasks, by_loss), 0, by_loss)
-    assert is_due(changed := validated(first, 0.2, tasks, by_task), 0, by_task)
+    assert not is_due(validated(first, 0.2, tasks, by_loss), 0, by_loss, Cadence())
+    assert is_due(changed := validated(first, 0.2, tasks, by_task), 0, by_task, Cadence())
     assert Progress.from_json(json.loads(json.dumps(vars(changed)))) == changed
 
 

@@ -171,7 +171,6 @@ def test_a_changed_or_missing_base_is_refused_and_a_moved_one_is_not(trained, re
         ({"modules_to_save": ["lm_head"]}, "lm_head.weight is missing"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights = pissa"),
         ({"a_later_variant": 1}, "a_later_variant"),
-        ({"lora_dropout": 0.05}, "lora_dropout = 0.05.*lora.dropout=0"),
         ({"lora_alpha": float("nan")}, "lora_alpha a positive number"),
         ({"r": 4}, r"lora_A.weight is \(3, 54\).*needs \(4, 54\)"),
     ],

@@ -22,7 +22,7 @@ from tests.support import reference
 from tests.support.other_models import SMALL, THIS_YEARS
 from tests.support.parity import assert_same_logits, curve, train_like
 from tests.support.peft_models import every_target, peft_adapter
-from tests.support.plain_dpo import dpo, scores
+from tests.support.plain_dpo import dpo, scores, slic
 from tests.support.prepared_data import batches
 
 
@@ -81,12 +81,11 @@ def test_dpo_through_a_recurrent_layer_matches_plain_torch(bare, recipe, folder,
 
 
 def test_an_objective_of_ones_own_gets_capped_logits(bare, recipe, folder, preferences):
-    objective = {"kind": "simpo:SimPO", "beta": 1.5, "options": {"gamma": 0.2}, "path": shipped_folder()}
+    objective = {"kind": "slic:SLiC", "beta": 1.5, "options": {"margin": 0.2}, "path": shipped_folder()}
     data = {"sources": preferences, "seq_len": 90}
     result = bare.train(recipe("gemma4_text", objective=objective, data=data, train__iterations=1))
     model = reference.load(folder("gemma4_text"))
-    found, counts = scores(model, batches(result)[0])
-    loss = -F.logsigmoid(1.5 * (found / counts).diff().neg() - 0.2).mean()
+    loss = slic(*scores(model, batches(result)[0]), beta=1.5, margin=0.2).mean()
     loss.backward()
     norm = torch.nn.utils.get_total_norm([each.grad for each in model.parameters()])
     assert curve(result) == pytest.approx([loss.item(), norm.item()], rel=1e-4)

@@ -46,7 +46,7 @@ class Cadence:
         return bool(every) and self._count(every, until) > self._count(every, after)
 
     def _count(self, every: float | str, iteration: int) -> int:
-        """Return how many have been due up to this iteration. A share is rounded up to iterations, as in Transformers."""
+        """Return how many have been due up to this iteration. A share is rounded up, as in Transformers."""
         if not isinstance(every, str):
             return iteration // (math.ceil(round(every * self.length, 9)) if every < 1 else int(every))
         if not (begun := bisect.bisect(self.epochs, iteration, key=lambda phase: phase.start)):

@@ -7,6 +7,7 @@ import yaml
 from packtrain.layout.gpus import named_gpu
 from packtrain_models.adapters import kind_of, projections, vocabulary_modules, weight_name
 from tests.support.combinations.families import FAMILIES
+from tests.support.combinations.features import ON_PAIRS
 from tests.support.combinations.workspace import SEQ_LEN, WORDS
 from tests.support.forests import REWRITES
 
@@ -26,7 +27,14 @@ _OBJECTIVES = {
     "distill": _DISTILL | {"top_k": 5},
     "distill and lm": _DISTILL | {"top_k": 16, "temperature": 2.0, "lm_weight": 0.5, "z_loss": 0.01},
     "policy": {"kind": "policy", "beta": 0.2, "clip": [0.1, 0.28], "temperature": 0.7},
-    "own": {"kind": "simpo:SimPO", "beta": 1.5, "options": {"gamma": 0.2}, "path": "recipes"},
+    "smoothed dpo": {"kind": "dpo", "beta": 0.3, "label_smoothing": 0.1},
+    "ipo": {"kind": "dpo", "beta": 0.3, "loss": "ipo"},
+    "simpo": {"kind": "simpo", "beta": 1.5, "gamma": 0.2},
+    "orpo": {"kind": "orpo", "beta": 0.3},
+    "orpo on answers": {"kind": "orpo", "beta": 0.3, "lm_loss_on": "answer"},
+    "kto": {"kind": "kto", "beta": 0.3, "desirable_weight": 1.3, "undesirable_weight": 0.7},
+    "reward": {"kind": "reward", "center": 0.05},
+    "own": {"kind": "slic:SLiC", "beta": 0.5, "options": {"margin": 0.2}, "path": "recipes"},
 }
 _OPTIMIZERS = {
     "adamw": {"kind": "adamw"},
@@ -69,9 +77,9 @@ def training_case(draw, workspace):
     """Write the draw for its family's tiny model, in fp32 on the CPU."""
     model = {"source": f"models/{draw['family']}", "tokenizer": "bytes"}
     recipe = _recipe(draw, model, workspace)
-    by_objective = {"dpo": "pairs", "own": "pairs", "policy": "rollouts"}
+    by_objective = dict.fromkeys(ON_PAIRS, "pairs") | {"policy": "rollouts", "kto": "labelled"}
     data = by_objective.get(draw["objective"], "conversations" if draw["conversations"] else "documents")
-    recipe["data"] = {"seq_len": SEQ_LEN * (1 + (data in ("pairs", "conversations")))}
+    recipe["data"] = {"seq_len": SEQ_LEN * (1 + (data in ("pairs", "conversations", "labelled")))}
     if draw["forest"]:
         recipe["data"] |= {"chat_template": REWRITES} if data == "conversations" else {}
         data = f"forest-of-{data}"
@@ -116,7 +124,10 @@ def _recipe(draw, model, workspace):
     model = model | ({"code": code} if (code := FAMILIES[draw["family"]].code) else {})
     base = workspace.table(model=model)
     lora = _lora(draw, base)
+    lora = lora and lora | _unusual(draw, {"rank_stabilized": False})
     trained = _trained(workspace.table(model=model, lora=lora) if lora else base)
+    if draw["objective"] == "reward":  # it freezes the output layer
+        trained = {name: spec for name, spec in trained.items() if not name.startswith(vocabulary_modules(base)[1])}
     frozen = _frozen(draw["freeze"], base, trained)
     # An epsilon near the smallest gradients would let AdamW turn their rounding errors into whole steps.
     optim = _OPTIMIZERS[draw["optimizer"]] | {"lr": 3e-3, "schedule": "constant", "warmup": 0, "eps": 1e-4}
@@ -126,7 +137,7 @@ def _recipe(draw, model, workspace):
         | _ADDED_TOKENS[draw["added_tokens"]]
         | ({"freeze": frozen} if frozen else {})
         | ({"quantize": "nf4"} if draw["four_bits"] else {}),
-        "lora": lora,
+        "lora": lora | {"dropout": 0.3} if draw["lora_dropout"] else lora,
         "objective": _OBJECTIVES[draw["objective"]] | _policy_loss(draw["policy_loss"]),
         "moe": _balance(draw["balance"]),
         "batch": {"global_size": _global_size(draw), "micro_size": draw["micro_size"]},

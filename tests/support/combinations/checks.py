@@ -167,7 +167,7 @@ class Checker:
         records, size = self.workspace.records(case.steps), recipe.batch.global_size
         batches = (records[n * size : (n + 1) * size] for n in range(recipe.train.iterations))
         steps = [read_rows(each, prepared.data.codec, prepared.objective).rows for each in batches]
-        if prepared.objective.scorer and prepared.objective.pairs:
+        if recipe.objective.kind in ("dpo", "kto"):
             return [PlainRun(prepared).with_initial_scores(rows) for rows in steps]
         return steps
 
@@ -177,7 +177,8 @@ class Checker:
         while len(records) < recipe.train.iterations:
             result, run = self._bare.run(recipe, checkpoint, _entry(work, recipe), steps=steps)
             records, checkpoint = records + result.records, result.checkpoints[max(result.checkpoints)]
-        exported = reference.load(run.export(Path(recipe.run.dir).with_suffix(".export")))
+        load = reference.load_classifier if recipe.objective.kind == "reward" else reference.load
+        exported = load(run.export(Path(recipe.run.dir).with_suffix(".export")))
         return result.prepared, (records, exported.state_dict())
 
 

@@ -13,6 +13,7 @@ class Family(NamedTuple):
     takes_context: bool = True  # whether only Packtrain's attention mixes its tokens
     can_grow: bool = True  # whether its vocabulary can get new rows
     traceable: bool = True  # False where its own code reads values, which a trace does not have
+    takes_dropout: bool = True  # whether each row of a linear layer's input is a known token
     code: str | None = None
 
 
@@ -27,6 +28,7 @@ _GROUPED = {"num_key_value_heads": 4, "head_dim": 128}
 _EXPERTS = {"num_experts_per_tok": 4, "moe_intermediate_size": 768}
 _GROUPS_OF_EXPERTS = {**_EXPERTS, "n_routed_experts": 16, "n_group": 1, "topk_group": 1}
 _SPARSE = {"routed": True, "takes_a_bias": True}
+_OWN_EXPERTS = {"is_native": False, "traceable": False, "takes_dropout": False}
 
 FAMILIES = {
     "llama": Family({}),
@@ -71,7 +73,7 @@ FAMILIES = {
     ),
     "gpt2": _transformers("gpt2", {"n_positions": 1 << 18, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}),
     "phi": _transformers("phi", can_grow=False),
-    "bloom": _transformers("bloom", takes_context=False),
+    "bloom": _transformers("bloom", takes_context=False, takes_dropout=False),
     "gpt_oss": _transformers(
         "gpt_oss", {"num_key_value_heads": 2, "intermediate_size": 2048, "num_local_experts": 16}, routed=True
     ),
@@ -102,8 +104,9 @@ FAMILIES = {
         "llama4_text",
         {**_GROUPED, "intermediate_size": 1024, "intermediate_size_mlp": 4096, "num_local_experts": 4},
         takes_context=False,
+        takes_dropout=False,
     ),
-    "dbrx": Family({}, is_native=False, traceable=False),
-    "jetmoe": Family({}, is_native=False, traceable=False),
-    "listed_experts": Family({}, is_native=False, traceable=False, code="tests.support.listed_experts"),
+    "dbrx": Family({}, **_OWN_EXPERTS),
+    "jetmoe": Family({}, **_OWN_EXPERTS),
+    "listed_experts": Family({}, **_OWN_EXPERTS, code="tests.support.listed_experts"),
 }

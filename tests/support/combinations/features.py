@@ -4,13 +4,19 @@ import inspect
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tests.support.combinations.families import FAMILIES
+from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES as CLASSIFIERS
 
+from tests.support.combinations.families import FAMILIES
+from tests.support.tiny_models import MODELS
+
+ON_PAIRS = ("dpo", "smoothed dpo", "ipo", "simpo", "orpo", "orpo on answers", "reward", "own")
 # The first value of each feature is the plainest, and a failing draw is shrunk towards it.
 FEATURES = {
     "family": tuple(FAMILIES),
     "lora": (None, "all", "first projection", "last projection", "all and the vocabulary", "an adapter"),
     "lora_rank": (3, 1),
+    "lora_dropout": (False, True),
+    "rank_stabilized": (False, True),
     "modules_to_save": (None, "a projection", "norms", "output layer", "embeddings"),
     "freeze": (None, "first layers", "every third tensor", "all but the last layer"),
     "four_bits": (False, True),
@@ -18,7 +24,7 @@ FEATURES = {
     "optimizer": ("adamw", "muon", "own"),
     "groups": (False, True),
     "clip": (0.5, 0.0),
-    "objective": ("lm", "z_loss", "dpo", "distill", "distill and lm", "policy", "own"),
+    "objective": ("lm", "z_loss", "distill", "distill and lm", "policy", "kto", *ON_PAIRS),
     "policy_loss": (None, "grpo", "dr_grpo", "gspo", "cispo"),
     "conversations": (False, True),  # in place of documents, so that samples have padding and untrained tokens
     "forest": (False, True),  # whether the records share prefixes, or for conversations, their answers share a history
@@ -88,13 +94,18 @@ RULES = (
     Rule(lambda family, exact_tensor: bool(exact_tensor) and not FAMILIES[family].is_native, "train.exact_tensor"),
     Rule(lambda offload, zero: offload and zero == 0, "memory.offload"),
     Rule(lambda four_bits, lora, freeze: four_bits and not lora and not freeze, "model.quantize"),
+    Rule(lambda family, objective: objective == "reward" and MODELS[family]["model_type"] not in CLASSIFIERS, "reward"),
+    Rule(lambda family, lora_dropout: lora_dropout and not FAMILIES[family].takes_dropout, "lora.dropout"),
+    Rule(lambda lora, lora_dropout: lora_dropout and lora == "all and the vocabulary", "lora.dropout"),
     Rule(_is_too_large),
+    Rule(lambda lora, lora_dropout: lora_dropout and not lora),
+    Rule(lambda lora, rank_stabilized: rank_stabilized and lora in (None, "an adapter")),
     Rule(lambda lora, lora_rank: lora in (None, "an adapter") and lora_rank != PLAINEST["lora_rank"]),
     Rule(lambda lora, modules_to_save: lora in (None, "an adapter") and bool(modules_to_save)),
     Rule(lambda tensor, sequence: sequence and tensor == 1),
     Rule(lambda pipeline, schedule: schedule != "auto" and pipeline == 1),
     Rule(lambda objective, policy_loss: bool(policy_loss) and objective != "policy"),
-    Rule(lambda objective, conversations: conversations and objective in ("dpo", "policy", "own")),
+    Rule(lambda objective, conversations: conversations and objective in (*ON_PAIRS, "policy", "kto")),
 )
 
 # The recipe keys that no draw varies, each with the reason that it cannot change what the step computes.
@@ -111,7 +122,6 @@ NOT_DRAWN = {
     **dict.fromkeys(("objective.revision", "optim.path"), _WHERE_FROM),
     "model.implementation": "chooses between the native families and Transformers' layers, which are both drawn",
     **dict.fromkeys(("rollouts", "sampler"), "decides only which rows a step is given, as the feature `trainer` does"),
-    "lora.dropout": "can only be 0",
     **{
         f"data.{key}": _BEFORE_THE_STEP
         for key in (
@@ -130,7 +140,7 @@ NOT_DRAWN = {
     **dict.fromkeys(("parallel.devices", "parallel.accelerators"), "only chooses among the layouts that are drawn"),
     "train.device": "is the CPU where a draw trains, and a GPU where it is traced",
     **{
-        f"train.{key}": _AFTER_THE_STEP for key in ("hang_timeout", "skip_spikes", "digest_every", "cross_check_budget")
+        f"train.{key}": _AFTER_THE_STEP for key in ("patience", "hang_timeout", "skip_spikes", "digest_every", "cross_check_budget")
     },
     **dict.fromkeys(("evaluation", "checkpoint", "profile", "track", "run"), _AFTER_THE_STEP),
 }

@@ -1,9 +1,11 @@
 """What a recipe must compute, written plainly around Transformers' model: in one process, a document at a time.
 
 From Packtrain it takes only its inputs: the tokens of each iteration, which tensors train or are held in four bits, and
-the random values that LoRA and new tokens start from.
+the random values: those that LoRA, a reward head and new tokens start from, and dropout's masks.
 """
 
+import contextlib
+import functools
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,8 +17,10 @@ from torch.func import functional_call
 from packtrain.data.order.samples import Samples
 from packtrain_models.boxes import Box
 from packtrain_models.files.weights import initial_weights
-from tests.support import reference
+from tests.support import plain_preferences, reference
 from tests.support.balancing import Balanced
+from tests.support.dropout import dropout_mask
+from tests.support.plain_dpo import slic
 from tests.support.plain_training import PlainOptimizer, terms_of
 from tests.support.rollouts import policy_terms, sequence_sums
 
@@ -68,6 +72,7 @@ class PlainRun:
             reference.load(recipe.model.source),
             {name: each.detach().clone() for name, each in self.weights().items()},
         )
+        self._iteration = 0
         self._balanced = Balanced(self._model, recipe.moe.balance, recipe.moe.weight) if config.routers else None
 
     def _initial_tensors(self, source):
@@ -99,7 +104,6 @@ class PlainRun:
     def weights(self):
         """Return the model's tensors as it computes with them, with the new tokens' rows and LoRA merged in."""
         config, tensors = self._config, self._tensors
-        lora = self._recipe.lora
         weights = {name: tensors[name] for name in config.base_parameters if name in tensors}
         for name in (name for name in tensors if name.endswith(_NEW_ROWS)):
             table = name.removesuffix(_NEW_ROWS) + ".weight"
@@ -108,11 +112,34 @@ class PlainRun:
         for name in (name for name in tensors if ".lora_" in name and "_A" in name):
             module = name.partition(".lora_")[0]
             target = module if module in weights else f"{module}.weight"
-            scale = self._adapted[module].scaling["default"] if self._adapted else lora.alpha / lora.rank
-            update = scale * tensors[name.replace("_A", "_B")] @ tensors[name]
+            update = self._scale(module) * tensors[name.replace("_A", "_B")] @ tensors[name]
             is_transposed = "lora_embedding" in name or self._stores_inputs_first(module)
             weights[target] = weights[target] + (update.mT if is_transposed else update)
         return weights
+
+    def _scale(self, module):
+        lora = self._recipe.lora
+        if self._adapted:
+            return self._adapted[module].scaling["default"]
+        return lora.alpha / lora.rank ** (0.5 if lora.rank_stabilized else 1)
+
+    def _train_on(self, weights, document):
+        """Return the logits, or for a reward model the reward. Dropout corrects each merged module's output."""
+        recipe, tensors = self._recipe, self._tensors
+
+        def correct(name, module, inputs, output):
+            kept = dropout_mask(recipe, self._iteration, name, document.ids, inputs[0].shape[-1])
+            a, b = (tensors[f"{name}.lora_{matrix}.weight"] for matrix in "AB")
+            return output + self._scale(name) * (inputs[0] * (kept / (1 - recipe.lora.dropout) - 1)) @ a.T @ b.T
+
+        with contextlib.ExitStack() as hooks:
+            for name, module in self._model.named_modules() if recipe.lora and recipe.lora.dropout else ():
+                if f"{name}.lora_A.weight" in tensors:
+                    hooks.enter_context(module.register_forward_hook(functools.partial(correct, name)))
+            if recipe.objective.kind != "reward":
+                return _logits(self._model, weights, document)
+            hidden = _outputs(self._model, weights, document, output_hidden_states=True).hidden_states[-1]
+            return tensors["score.weight"][0] @ hidden[0, -1]
 
     def _stores_inputs_first(self, module):
         owner = self._model.get_submodule(module.rpartition(".")[0])
@@ -121,23 +148,35 @@ class PlainRun:
 
     def state(self):
         """Return what an export must hold, by the names that the tensors have in memory."""
-        return self._model.state_dict() | {name: each.detach() for name, each in self.weights().items()}
+        state = self._model.state_dict() | {name: each.detach() for name, each in self.weights().items()}
+        if self._recipe.objective.kind != "reward":
+            return state
+        body = {name: each for name, each in state.items() if name.startswith(f"{self._model.base_model_prefix}.")}
+        return body | {"score.weight": self._tensors["score.weight"].detach()}
 
     def with_initial_scores(self, rows):
-        """Add the initial model's log-probabilities to a step's rows, as a Trainer does for DPO."""
+        """Add the initial model's log-probabilities to a step's rows, as a Trainer does for DPO and KTO."""
         documents = [each for sample in samples_of_a_step(rows) for each in sample]
         losses = [F.cross_entropy(_logits(*self._initial, each), each.labels, reduction="none") for each in documents]
-        return replace(rows, numbers={"reference_logprobs": -torch.cat(losses).roll(1).numpy()})
+        return replace(rows, numbers=rows.numbers | {"reference_logprobs": -torch.cat(losses).roll(1).numpy()})
 
     def iterate(self, samples, rate):
         """Train on one global batch, and return the fields that its record must have."""
         weights = self.weights()
-        are_pairs = self._recipe.objective.kind not in ("lm", "distill", "policy")
+        self._iteration += 1
+        objective = self._recipe.objective
+        documents = [each for sample in samples for each in sample]
+        baseline = self._mismatched_log_ratio(weights, documents) if objective.kind == "kto" else 0
+        tokens_of_a_pair = sum(len(each.ids) - 1 for each in documents[::2]) / len(documents[::2])
         total = count = 0
         for sample in samples:
-            logits = [_logits(self._model, weights, document) for document in sample]
-            losses = self._of_pairs(sample, logits) if are_pairs else self._of_tokens(sample, logits)
-            total, count = total + losses[0], count + losses[1]
+            outputs = [self._train_on(weights, document) for document in sample]
+            if objective.kind in ("lm", "distill", "policy"):
+                summed, weight = self._of_tokens(sample, outputs)
+            else:
+                losses = self._of_preferences(sample, outputs, baseline, tokens_of_a_pair)
+                summed, weight = losses.sum(), len(losses)
+            total, count = total + summed, count + weight
             if self._balanced:
                 self._balanced.end_sample()
         loss = total / count
@@ -163,20 +202,40 @@ class PlainRun:
                 count += len(targets)
         return total, count
 
-    def _of_pairs(self, sample, logits):
-        """Return the sample's summed loss under DPO or the shipped SimPO, and the number of its pairs."""
+    def _of_preferences(self, sample, outputs, baseline, tokens_of_a_pair):
+        """Return the loss of each of the sample's pairs, or for KTO of each answer."""
         objective = self._recipe.objective
+        if objective.kind == "reward":
+            return plain_preferences.reward(torch.stack(outputs).view(-1, 2), objective.center or 0)
+        scores = torch.stack(list(map(_score, outputs, sample)))
+        if objective.kind in ("dpo", "kto"):
+            scores = scores - torch.stack([_score(_logits(*self._initial, each), each) for each in sample])
+        if objective.kind == "kto":
+            is_desirable = torch.stack([each.numbers["is_desirable"][each.labels != -100][0] > 0 for each in sample])
+            return plain_preferences.kto(scores, is_desirable, baseline, objective)
+        scores, counts = scores.view(-1, 2), torch.stack([(each.labels != -100).sum() for each in sample]).view(-1, 2)
+        if objective.kind == "orpo":
+            whole = zip(outputs[::2], sample[::2], strict=True)
+            whole = torch.stack([F.cross_entropy(own[:-1], each.ids[1:], reduction="sum") for own, each in whole])
+            nll = -scores[:, 0] / counts[:, 0] if objective.lm_loss_on == "answer" else whole / tokens_of_a_pair
+            return nll + plain_preferences.odds_ratio(scores / counts, objective.beta)
+        if objective.kind in ("dpo", "simpo"):
+            return getattr(plain_preferences, objective.loss or objective.kind)(scores, counts, objective)
+        return slic(scores, counts, objective.beta, **objective.options)
 
-        def scores(each_logits):
-            pairs = zip(each_logits, sample, strict=True)
-            return -torch.stack([F.cross_entropy(each.double(), side.labels, reduction="sum") for each, side in pairs])
-
-        if objective.kind == "dpo":
-            rewards = scores(logits) - scores([_logits(*self._initial, each) for each in sample])
-        else:
-            rewards = scores(logits) / torch.stack([(each.labels != -100).sum() for each in sample])
-        margins = objective.beta * (rewards[::2] - rewards[1::2]) - objective.options.get("gamma", 0)
-        return -F.logsigmoid(margins).sum(), len(margins)
+    @torch.no_grad()
+    def _mismatched_log_ratio(self, weights, documents):
+        """Return KTO's baseline: the mean log-ratio of each prompt with the answer before its own, if positive."""
+        ends = [int((each.labels != -100).int().argmax()) + 1 for each in documents]
+        ratios = []
+        for at, document in enumerate(documents if len(documents) > 1 else ()):
+            other, start = documents[at - 1], ends[at - 1]
+            ids = torch.cat((document.ids[: ends[at]], other.ids[start:]))
+            labels = torch.cat((torch.full((ends[at] - 1,), -100), other.labels[start - 1 :]))
+            mismatched = Document(ids, labels, {})
+            now, before = (_logits(*each, mismatched) for each in ((self._initial[0], weights), self._initial))
+            ratios.append(_score(now, mismatched) - _score(before, mismatched))
+        return max(sum(ratios) / max(len(ratios), 1), 0)
 
 
 def _adapted_modules(recipe):
@@ -187,5 +246,13 @@ def _adapted_modules(recipe):
     return {name: each for name, each in model.named_modules() if isinstance(each, peft.tuners.lora.LoraLayer)}
 
 
+def _outputs(model, weights, document, **options):
+    return functional_call(model, weights, document.ids[None], {"use_cache": False, **options}, tie_weights=False)
+
+
 def _logits(model, weights, document):
-    return functional_call(model, weights, document.ids[None], {"use_cache": False}, tie_weights=False).logits[0]
+    return _outputs(model, weights, document).logits[0]
+
+
+def _score(logits, document):
+    return -F.cross_entropy(logits.double(), document.labels, reduction="sum")

@@ -52,6 +52,8 @@ def _records(name):
         "documents": lambda number: {"text": f"{number} {words(1, 1, 2, 4, 7)}"},
         "conversations": lambda number: {"prompt": words(1), "completion": f"{number}{words(0, 1)}"},
         "pairs": lambda number: {"prompt": words(1), "chosen": str(7**number % 1009), "rejected": words(1)},
+        "labelled": lambda number: {"prompt": words(1), "completion": str(7**number % 1009), "label": number % 3 > 0},
+        "forest-of-labelled": lambda number: {"prompt": texts[number], "completion": words(1), "label": number % 3 > 0},
         "forest-of-documents": lambda number: {"text": texts[number]},
         "forest-of-conversations": lambda number: {"messages": turns(number)},
         "forest-of-pairs": lambda number: {"prompt": texts[number], "chosen": str(number), "rejected": words(1)},

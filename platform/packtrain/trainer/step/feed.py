@@ -264,7 +264,8 @@ class Feed:
         work = Work.of(batches, local_shares, lengths, plan.run)
         if plan.run.objective.estimates_kl and not to_score:  # each prompt needs another's answer, from any replica
             other = mismatched_answers(StepRows.of_samples(read(list(samples))), plan, iteration)
-            work = replace(work, mismatched=other and local_mismatched(other[mesh.replica], plan, mesh, iteration))
+            if other:
+                work = replace(work, mismatched=local_mismatched(other[mesh.replica], plan, mesh, iteration))
         return replace(work, source_tokens=by_source, score_rows=score_rows)
 
     def _scored_batch(self, rows: Rows) -> TokenBatch:
