@@ -8,7 +8,9 @@ from peft import PeftModel
 from typer.testing import CliRunner
 
 from packtrain import InputError
+from packtrain.checkpoint import model_folder
 from packtrain.cli.main import app
+from packtrain.text.progress import Task
 from packtrain.tools.average import average
 from tests.support import reference
 from tests.support.tiny_models import MODELS, ODD_LLAMA
@@ -67,3 +69,11 @@ def test_what_has_no_mean_is_refused_and_leaves_nothing(odd_llama, other, weight
     with pytest.raises(InputError, match=message):
         average([str(odd_llama), *others], tmp_path / "out", weights)
     assert not (tmp_path / "out").exists()
+
+
+def test_the_progress_of_writing_ends_at_its_total(tmp_path, monkeypatch):
+    tasks = []
+    monkeypatch.setattr(model_folder, "Task", lambda *given: tasks.append(Task(*given)) or tasks[-1])
+    folder = reference.make_model(tmp_path / "model", MODELS["mixtral"])
+    average([str(folder)] * 2, tmp_path / "out")
+    assert [(task.done, task.total) for task in tasks] == [(reference.load(folder).num_parameters(),) * 2]
