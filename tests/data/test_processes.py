@@ -26,7 +26,7 @@ def test_the_cache_has_the_same_parts_and_no_process_stays(make_recipe, tmp_path
     records = [{"messages": [turn("user", f"{number}?"), A]} for number in range(60)]
     (path := tmp_path / "chats.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     monkeypatch.setattr(parts, "PART_BYTES", 1000)
-    monkeypatch.setattr(reading, "allowed_threads", lambda: 2)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
 
     def prepared(name):
         counts = []

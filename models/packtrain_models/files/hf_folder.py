@@ -57,7 +57,7 @@ def weight_files(folder: Path) -> list[str]:
 
 def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
     """Return the folder's tensors by their names in the text model, each joined with any quantisation scales."""
-    stored = {}
+    stored: dict[str, StoredTensor] = {}
     states = {}
     for path in (folder / name for name in weight_files(folder)):
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,7 +20,6 @@ from packtrain.data.documents.shapes.interpreter import Interpreter
 from packtrain.data.documents.tokenize import TokenizedPart, tokenize
 from packtrain.data.documents.tokenizer import Codec
 from packtrain.errors import InputError
-from packtrain.node.host import allowed_threads
 from packtrain.recipe.sections import Source
 
 _WORTH_PROCESSES = 2 * parts.PART_BYTES  # bytes to read
@@ -74,7 +74,7 @@ class Tokenizing:
     def read(
         self, reading: Reading, spans: Sequence[Span], cache: Cache, done: ReportBytesRead
     ) -> UnreadableRecord | None:
-        if sum(span.size for span in spans) > _WORTH_PROCESSES and (cores := allowed_threads()) > 1:
+        if sum(span.size for span in spans) > _WORTH_PROCESSES and (cores := len(os.sched_getaffinity(0))) > 1:
             self._processes = TokenizingProcesses(min(cores, _MOST_PROCESSES))
         try:
             return SpanReader(reading, cache, self, done).read(spans)
