@@ -1,6 +1,6 @@
-"""LoRA beside PEFT, and DPO and distillation beside TRL, on SmolLM2-135M's shape: a process each, on the same 2 cores.
+"""LoRA beside PEFT, and the objectives beside TRL, on SmolLM2-135M's shape: a process each, on the same 2 cores.
 
-    python -m benchmarks.post_training [lora] [qlora] [qlora-bf16] [dpo] [distill] [--settings SETTING...]
+    python -m benchmarks.post_training [CASE...] [--settings SETTING...]
 
 Each of a baseline's settings takes its turns beside Packtrain, and the losses must agree. For PEFT a setting is
 `packed,ROWS` or `documents,COUNT`, padded after sorting by length. For TRL it is the pairs in a micro-batch, then
@@ -8,12 +8,16 @@ Each of a baseline's settings takes its turns beside Packtrain, and the losses m
 then recomputes them too, in a race of its own. `qlora` has four-bit weights on both sides, and `qlora-bf16` sets those
 beside Packtrain's own LoRA in bf16. Both sides use torch's products, unless PACKTRAIN_MATMUL=auto is set.
 
+For `lora-dropout`, `kto` and `reward` the losses differ between the sides, which draw their own masks, mismatched
+answers and initial head. The tests compare those losses, and here only the records must agree.
+
 For `distill` a setting is the conversations in a micro-batch of TRL's GKDTrainer. Its loss is over all tokens, and
 ours over the teacher's 64 likeliest tokens and the remaining mass, so there only the tokens must agree.
 """
 
 import argparse
 import contextlib
+import functools
 import itertools
 import os
 import statistics
@@ -23,12 +27,13 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.post_training_recipes import distill_recipe, dpo_recipe, lora_recipe
+from benchmarks.post_training_recipes import distill_recipe, dpo_recipe, kto_recipe, lora_recipe
 from benchmarks.turns import Contender, bare_ranks, packtrain_train, race, race_to_the_end, spread, start_of_scoring
 from packtrain_models.families.presets import PRESETS
 
 SETTINGS = {
     "lora": ["packed,1", "documents,1", "documents,4"],
+    "lora-dropout": ["packed,1", "documents,1", "documents,4"],
     "qlora": ["documents,1"],
     "qlora-bf16": ["16 bits"],
     "dpo": [
@@ -38,6 +43,8 @@ SETTINGS = {
         "1,precomputed,checkpointing",
         "2,precomputed,checkpointing",
     ],
+    "kto": ["2,resident", "2,precomputed"],
+    "reward": ["1,none", "2,none"],
     "distill": ["1", "1,checkpointing"],
 }
 # SmolLM2-360M's shape.
@@ -66,8 +73,8 @@ def qlora_in_bf16(scratch, model, settings):
         return [ours, wide], race([ours, wide], 1, 3)
 
 
-def lora(scratch, model, settings, global_size=2):
-    recipe = lora_recipe(scratch, model, 1024, global_size, 100)
+def lora(scratch, model, settings, global_size=2, dropout=None):
+    recipe = lora_recipe(scratch, model, 1024, global_size, 100).override({"lora.dropout": dropout})
     with contextlib.ExitStack() as stack:
         everyone = [stack.enter_context(packtrain_train("ours", recipe, scratch))]
         everyone += [stack.enter_context(baseline("peft", setting, recipe, scratch)) for setting in settings]
@@ -96,6 +103,24 @@ def dpo(scratch, model, settings):
     for losses in others:
         np.testing.assert_allclose(ours_losses, losses, rtol=1e-4)
     return everyone, rates
+
+
+def kto_or_reward(kind, scratch, model, settings):
+    """Each contender's rate is over one epoch of three steps. For KTO it begins with the reference's scoring."""
+    recipe = (kto_recipe if kind == "kto" else dpo_recipe)(scratch, model, 1024, 2, 3 + (kind == "reward"))
+    recipe = recipe.override({"objective": kind, "run.dir": Path(scratch) / f"run-{kind}"})
+    with contextlib.ExitStack() as stack:
+        everyone = [stack.enter_context(packtrain_train("ours", recipe, scratch))]
+        everyone += [stack.enter_context(baseline("trl", setting, recipe, scratch)) for setting in settings]
+
+        def steps(each):
+            return [record for record in each.records() if "loss" in record]
+
+        def start(each):
+            return start_of_scoring(each, "reference") if kind == "kto" else steps(each) and steps(each)[0]["time"]
+
+        seconds = race_to_the_end(everyone, start, lambda each: len(steps(each)) == recipe.train.iterations)
+    return everyone, {name: [3 * (8 if kind == "kto" else 4) / each] for name, each in seconds.items()}
 
 
 def distill(scratch, model, settings):
@@ -138,8 +163,10 @@ def main():
         ]
         for name, settings in races:
             cases = {"lora": lora, "qlora": qlora, "qlora-bf16": qlora_in_bf16, "dpo": dpo, "distill": distill}
+            cases |= {kind: functools.partial(kto_or_reward, kind) for kind in ("kto", "reward")}
+            cases["lora-dropout"] = functools.partial(lora, dropout=0.05)
             (ours, *others), rates = cases[name](scratch, model, settings)
-            digits, memory = 3 * (name == "dpo"), ours.records()[-1]["peak_memory_bytes"]
+            digits, memory = 3 * (name in ("dpo", "kto", "reward")), ours.records()[-1]["peak_memory_bytes"]
             for other in others:
                 ratio = statistics.median(rates["ours"]) / statistics.median(rates[other.name])
                 theirs = other.records()[-1]["peak_memory_bytes"]

@@ -8,14 +8,16 @@ import time
 from pathlib import Path
 
 import torch
-from transformers import AutoTokenizer, TrainerCallback
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
 
 from benchmarks.hf_models import load_model, micro_batches
 from packtrain import Recipe
 from packtrain.data.documents.tokenizer_files import tokenizer_files
 from packtrain.data.order.samples import Samples
 from packtrain.data.prepare import prepare_data
+from packtrain.metrics.log import Log
 from packtrain.node.host import peak_resident_memory
+from packtrain.preparation.prepared_run import PreparedRun
 from packtrain_models.adapters import PROJECTIONS
 
 
@@ -31,7 +33,8 @@ def peft_iterations(recipe, setting, device):
     # cuDNN's attention plans anew for each length, at about a second each, so only samples of one length may use it.
     torch.backends.cuda.enable_cudnn_sdp(setting.startswith("packed"))
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
-    config = LoraConfig(r=recipe.lora.rank, lora_alpha=2 * recipe.lora.rank, target_modules=list(PROJECTIONS))
+    rank, dropout = recipe.lora.rank, recipe.lora.dropout or 0.0
+    config = LoraConfig(r=rank, lora_alpha=2 * rank, lora_dropout=dropout, target_modules=list(PROJECTIONS))
     model = get_peft_model(load_model(recipe, device, dtype), config, autocast_adapter_dtype=False).train()
     trained = [each for each in model.parameters() if each.requires_grad]
     adam, data = torch.optim.AdamW(trained, recipe.optim.lr, fused=True), prepare_data(recipe, 257)
@@ -50,24 +53,29 @@ def peft_iterations(recipe, setting, device):
 
 
 def trl_iterations(recipe, setting, device, each=lambda record: None):
-    """On Packtrain's pairs in Packtrain's steps. The first record marks the start of the reference's work."""
+    """DPO, KTO or a reward model on Packtrain's records in Packtrain's steps. The first record marks the start."""
     import datasets
-    from trl import DPOConfig, DPOTrainer
+    import trl
 
     torch.backends.cuda.enable_cudnn_sdp(False)  # it would plan anew for each batch's length
     size, reference, *checkpointing = setting.split(",")
-    lines, data = Path(recipe.data.sources[0].path).read_text().splitlines(), prepare_data(recipe, 1024, pairs=True)
+    kind = recipe.objective.kind
+    name, sides = {"dpo": ("DPO", 2), "kto": ("KTO", 1), "reward": ("Reward", 2)}[kind]
+    lines, data = Path(recipe.data.sources[0].path).read_text().splitlines(), PreparedRun.prepare(recipe, Log(quiet=True)).data
     rows = Samples(data.plan, data.root).train(range(data.iterations * recipe.batch.global_size))
-    pairs = [json.loads(lines[side.row - 1]) for row in rows.documents for side in row[::2]]
-    roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
-    turns = [{key: [{"role": roles[key], "content": text}] for key, text in pair.items()} for pair in pairs]
-    step, records = 2 * recipe.batch.global_size, []
+    pairs = [json.loads(lines[side.row - 1]) for row in rows.documents for side in row[::sides]]
+    roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant", "completion": "assistant"}
+    turns = [
+        {key: [{"role": roles[key], "content": value}] if key in roles else value for key, value in pair.items()}
+        for pair in pairs
+    ]
+    step, records = len(pairs) // data.iterations, []
 
     def add_record(**fields):
         records.append(_record(records[-1]["time"] if records else time.time(), device, **fields))
         each(records[-1])
 
-    class Trainer(DPOTrainer):
+    class Trainer(getattr(trl, f"{name}Trainer")):
         def _precompute_ref_logps(self, *arguments):
             add_record(pairs=0)
             return super()._precompute_ref_logps(*arguments)
@@ -84,7 +92,7 @@ def trl_iterations(recipe, setting, device, each=lambda record: None):
     with tempfile.TemporaryDirectory() as scratch:
         for name, content in tokenizer_files(data.codec, None).items():
             Path(scratch, name).write_bytes(content)
-        settings = DPOConfig(
+        settings = getattr(trl, f"{name}Config")(
             scratch,
             per_device_train_batch_size=int(size),
             gradient_accumulation_steps=step // int(size),
@@ -95,7 +103,7 @@ def trl_iterations(recipe, setting, device, each=lambda record: None):
             adam_beta2=recipe.optim.betas[1],
             max_length=recipe.data.seq_len,
             gradient_checkpointing=bool(checkpointing),
-            precompute_ref_log_probs=reference == "precomputed",
+            **({"precompute_ref_log_probs": True} if reference == "precomputed" else {}),
             bf16=device == "cuda",
             use_cpu=device == "cpu",
             logging_steps=1,
@@ -104,10 +112,14 @@ def trl_iterations(recipe, setting, device, each=lambda record: None):
             disable_tqdm=True,
         )
         half = torch.bfloat16 if device == "cuda" else torch.float32
+        if kind == "reward":
+            model = AutoModelForSequenceClassification.from_pretrained(recipe.model.source, num_labels=1)
+        else:
+            model = load_model(recipe, device, torch.float32)
         Trainer(
-            load_model(recipe, device, torch.float32),
-            load_model(recipe, device, half) if reference == "resident" else None,
-            settings,
+            model,
+            *([load_model(recipe, device, half)] if reference == "resident" else []),
+            args=settings,
             train_dataset=datasets.Dataset.from_list(turns),
             processing_class=AutoTokenizer.from_pretrained(scratch, pad_token="<|endoftext|>"),
             callbacks=[Timer()],

@@ -55,3 +55,15 @@ def dpo_recipe(scratch, model, seq_len, global_size, iterations):
         lengths = {"prompt": prompt, "chosen": chosen, "rejected": room - 2 * prompt - chosen}
         records.append({key: "".join(draw.choice(letters, length)) for key, length in lengths.items()})
     return _recipe(scratch, "dpo", records, model, seq_len, global_size, iterations, objective="dpo")
+
+
+def kto_recipe(scratch, model, seq_len, global_size, iterations):
+    """Four labelled answers fill a sample. A prompt is as long as its answer, on average, and no two are alike."""
+    draw, letters = np.random.default_rng(0), list(string.ascii_letters)
+    records = []
+    for number in range(4 * global_size * iterations):
+        room = seq_len // 4 - _TEMPLATE_TOKENS // 2
+        prompt = int(room * draw.uniform(0.3, 0.7))
+        texts = ("".join(draw.choice(letters, length)) for length in (prompt, room - prompt))
+        records.append(dict(zip(("prompt", "completion"), texts, strict=True)) | {"label": number % 2 == 0})
+    return _recipe(scratch, "kto", records, model, seq_len, global_size, iterations, objective="kto")

@@ -98,6 +98,7 @@ def test_a_reward_model_has_trls_losses(bare, recipe, pairs, tmp_path):
     initial = bare.run(recipe(objective, pairs, optim={"lr": 0}, train__iterations=1))[1].export(tmp_path / "initial")
     result = bare.train(recipe(objective, pairs, parallel={"tensor": 2}))
     models, tokenizer = [reference.load_classifier(initial)], AutoTokenizer.from_pretrained(initial)
+    tokenizer.add_special_tokens({"pad_token": "<pad>"})  # the only special token ends each conversation
     theirs = trls_curve("trl:Reward", models, pairs, tokenizer, tmp_path / "trl", center_rewards_coefficient=0.05)
     assert curve(result) == pytest.approx(theirs, rel=1e-4)
 
@@ -111,7 +112,7 @@ def test_a_reward_model_scores_alike_as_a_run_an_export_and_an_adapter(bare, rec
     adapted = peft.PeftModel.from_pretrained(reference.load_classifier(odd_llama, num_labels=1), adapter)
     for model, target in ((reference.load_classifier(whole), whole), (adapted, run.dir)):
         margins = -torch.cat([model(each).logits[0] for each in ids]).view(-1, 2).diff()
-        found = evaluate(str(target), [str(tmp_path / "records.json")], [])
+        found = evaluate(str(target), str(tmp_path / "records.json"))
         expected = [(margins > 0).float().mean().item(), margins.mean().item(), 7]
         assert [found["accuracy"], found["margin"], found["pairs"]] == pytest.approx(expected, rel=1e-4)
 

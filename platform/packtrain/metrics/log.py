@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import shutil
 import sys
@@ -11,7 +10,6 @@ from collections.abc import Callable
 from typing import IO
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from packtrain.errors import InputError
 from packtrain.metrics.compact import CompactTable, progress_line
@@ -27,6 +25,7 @@ from packtrain.metrics.records import Record
 from packtrain.metrics.terminal import OutputQueue, unbuffered
 from packtrain.text.credentials import redact
 from packtrain.text.printable import printable_lines
+from packtrain.text.progress import Task, bar_hidden
 
 STYLES = ("auto", "compact", "full")
 _PROGRESS_SECONDS = 2.0
@@ -102,21 +101,9 @@ class Log:
         self._quiet = quiet
         self._output = OutputQueue()
         self.mirror: Callable[[str], None] | None = None  # also gets each line
-        console = Console(file=unbuffered(sys.stderr))
-        self._bar = Progress(
-            TextColumn("{task.description}", markup=False),
-            BarColumn(),
-            TaskProgressColumn(),
-            TimeRemainingColumn(),
-            TextColumn("left"),
-            console=console,
-            transient=True,
-            auto_refresh=False,
-            redirect_stdout=False,
-            redirect_stderr=False,
-            speed_estimate_period=600,
-        )
-        self._has_bar = console.is_terminal and not quiet
+        self._errors = unbuffered(sys.stderr)
+        self._has_bar = Console(file=self._errors).is_terminal and not quiet
+        self._bar: Task | None = None
         self._name = ""
 
     def __enter__(self) -> Log:
@@ -159,37 +146,22 @@ class Log:
             self._output.put(lambda: self._print(text))
 
     def bar(self, name: str, done: float, total: float) -> None:
-        if self._has_bar:
-            self._output.put(lambda: self._draw_bar(name, done, total))
+        if not self._has_bar:
+            return
+        if self._bar is None or name != self._name:
+            self.end_bar()
+            self._bar, self._name = Task(name, total, done, delay=0, stream=self._errors), name
+        self._bar.done, self._bar.total = done, total
 
     def end_bar(self) -> None:
-        if self._has_bar:
-            self._output.put(self._remove_bar)
+        if self._bar:
+            self._output.put(self._bar.close)
+        self._bar = None
 
     def _print(self, text: str) -> None:
         if self._output.dropped:
             text = f"(the output was blocked, and some lines were dropped)\n{text}"
             self._output.dropped = 0
-        showing = self._bar.live.is_started
-        if showing:
-            with contextlib.suppress(OSError):  # the terminal may be gone while the lines' file is not
-                self._bar.stop()
-        self._stream.write(f"{text}\n")
-        self._stream.flush()
-        if showing:
-            self._bar.start()
-
-    def _draw_bar(self, name: str, done: float, total: float) -> None:
-        if name != self._name:
-            self._remove_bar()
-            self._name = name
-            self._bar.add_task(name, completed=int(done))
-            self._bar.start()
-        self._bar.update(self._bar.task_ids[0], completed=done, total=max(total, done), refresh=True)
-
-    def _remove_bar(self) -> None:
-        if self._bar.live.is_started:
-            self._bar.stop()
-        for task in self._bar.task_ids:
-            self._bar.remove_task(task)
-        self._name = ""
+        with bar_hidden():
+            self._stream.write(f"{text}\n")
+            self._stream.flush()

@@ -23,7 +23,7 @@ from packtrain_models.boxes import Box, Slice
 from packtrain_models.parameters import ParameterTable, is_adapter
 from packtrain_models.stored.tensors import ExportedTensor, torch_type
 
-BLOCK_ELEMENTS = 1 << 23
+BLOCK_ELEMENTS = 1 << 22  # all that are held must fit the embedded cluster's object store, or each waits for a spill
 BLOCKS_HELD = 6  # an expert's three matrices come from two stacks, and each block has the next on its way
 
 

@@ -32,6 +32,7 @@ from packtrain.recipe.recipe import Recipe
 from packtrain.sampling.rollouts import SampleArguments, extended, rollouts_of
 from packtrain.sdk.run import Run
 from packtrain.storage.location import Location
+from packtrain.text.progress import Task
 from packtrain_models.parameters import is_adapter
 
 if TYPE_CHECKING:
@@ -226,7 +227,7 @@ class Trainer:
                 "give its input_ids"
             )
         queue = self._requests.sampling
-        with queue.turn(None) if initial or queue.has_shared_samplers else contextlib.nullcontext():
+        with Task("scoring"), queue.turn(None) if initial or queue.has_shared_samplers else contextlib.nullcontext():
             scores = self._ask(ScoreRequest(read.rows.to_be_scored(every_token=True), temperature, initial))
         padded = zip(read.rows.by_document(scores), read.padding, strict=True)
         return [np.pad(each, padding).tolist() for each, padding in padded]

@@ -37,6 +37,7 @@ from packtrain.recipe.sections import Lora, Model
 from packtrain.sdk.run import Run
 from packtrain.storage.location import Location
 from packtrain.text.printable import printable
+from packtrain.text.progress import bar_hidden
 from packtrain_models.files.hf_folder import ADAPTER_CONFIG
 
 # The keys that bear on a score, or on how it is computed. A key that is not listed would do nothing, and is refused.
@@ -172,7 +173,8 @@ def _prepared(recipe: Recipe, log: Log) -> PreparedRun:
         raise InputError(re.sub(r"data\.validation(?=\.\d)", "data.sources", str(error))) from None
     held = prepared.data.report["validation"]
     for line in (*(describe_what_is_not_scored(held) if held else ()), *prepared.questions.notes()):
-        print(printable(line.strip()), file=sys.stderr)
+        with bar_hidden():
+            print(printable(line.strip()), file=sys.stderr)
     return prepared
 
 

@@ -35,6 +35,7 @@ from packtrain.runs.folder import RunFolder
 from packtrain.runs.stored_steps import StoredSteps
 from packtrain.sdk.run import Run
 from packtrain.storage.location import Location
+from packtrain.text.progress import Task
 from packtrain_models.boxes import Box
 from packtrain_models.config import ModelConfig
 from packtrain_models.registry import family_of, read_config
@@ -123,7 +124,8 @@ def _verify(recipe: Recipe, log: Log, iterations: int, shrink: bool | None, entr
                 run_training(recipe.override(common | alone | {"run.dir": str(folders[1].location)}), log, connection)
         if not all(iterations in folder.checkpoints.iterations() for folder in folders):
             raise KeyboardInterrupt  # only a stop ends a run early without an error
-        return _compare(*folders, needs_the_bits) | {"shrunken": shrink}
+        with Task("comparing the checkpoints"):
+            return _compare(*folders, needs_the_bits) | {"shrunken": shrink}
     finally:
         scratch.remove()
 
