@@ -124,7 +124,7 @@ def updates(scratch):
 
 
 def learning(scratch):
-    recipe, run = Recipe.load(RECIPE), Run(scratch / "run")
+    recipe, folder = Recipe.load(RECIPE), scratch / "run"
     tasks = json.dumps([task.model_dump(mode="json") for task in recipe.evaluation.tasks])
     before = evaluate(recipe.model.source, None, [f"evaluation.tasks={tasks}"])["tasks"]["held_out"]["accuracy"]
     with Cluster(include_dashboard=True, environment=with_this_python({"PATH": os.environ["PATH"]})) as cluster:
@@ -142,7 +142,7 @@ def learning(scratch):
         ]
         with (log := scratch / "log").open("w") as out:
             job = subprocess.Popen(
-                [*command, f"run.dir={scratch / 'run'}"],
+                [*command, f"run.dir={folder}"],
                 cwd=ROOT,
                 env=os.environ | cluster.environment,
                 stdout=out,
@@ -150,7 +150,7 @@ def learning(scratch):
             )
 
         def node_of(kind):
-            event = [each for each in run.events() if each["event"] == kind][-1]
+            event = [each for each in Run(folder).events() if each["event"] == kind][-1]
             return event.get("ranks", [event])[0]["node"]
 
         def has_reached(iteration):
@@ -162,7 +162,7 @@ def learning(scratch):
             cluster.kill(node_of(kind))
         assert job.wait() == 0, log.read_text()[-3000:]
     print(*(line for line in log.read_text().splitlines() if not line.startswith(("iteration", "progress"))), sep="\n")
-    records = list(run.metrics())
+    records = list(Run(folder).metrics())
     scores = {0: before} | {
         each["iteration"]: each["tasks"]["held_out"]["accuracy"] for each in records if "tasks" in each
     }

@@ -10,6 +10,7 @@ import pytest
 
 import packtrain
 from packtrain import InputError, Recipe, Run, RunError, Trainer
+from packtrain.checkpoint.references import Reference
 from packtrain.data.prompt_sets import prompts_of
 from packtrain.data.steps.store import StepStore
 from packtrain.driver.sampler_connection import SamplerConnection
@@ -17,6 +18,7 @@ from packtrain.metrics.log import Log
 from packtrain.runs.folder import RunFolder
 from packtrain.storage.location import Location
 from packtrain.tools import data
+from packtrain.tools.replay import replay
 from packtrain.tools.report.page import page
 from packtrain.tools.verify import verify
 from tests.support import reference
@@ -113,6 +115,7 @@ def test_no_kill_loses_a_prompt_or_a_step_or_leaves_a_sampler_half_updated(clust
             assert largest_gap(rows, plain_scores(plain.model, rows)) < 1e-4
             assert_agrees(trainer.step(rows, lr=0.003), plain.step(rows, 0.003))
     assert [each["iteration"] for each in trainer.run.metrics()] == [1, 2, 3, 4, 5]
+    cluster.add(2)  # in place of the lost one
     assert len(events(trainer.run, "sampler_lost")) >= 2 and events(trainer.run, "fault")
 
 
@@ -136,7 +139,7 @@ def test_an_engine_that_cannot_start_fails_the_call_and_leaves_the_trainer_usabl
 
 
 @pytest.mark.soak
-def test_samplers_leave_a_draining_node_and_give_way_to_ranks_that_need_their_devices(cluster, connected, recipe):
+def test_samplers_leave_a_draining_node_and_give_way_to_the_ranks(cluster, connected, recipe):
     with Trainer(recipe.override({"parallel.tensor": 2, "sampler.engine": "transformers"})) as trainer:
 
         def sampler_after_a_step():
@@ -212,10 +215,10 @@ def test_a_recipe_goes_on_through_a_failing_reward_and_then_replays_and_branches
     report = page({"run": RunFolder(Location.of(grpo.run.dir))})
     assert all(title in report for title in ("Mean reward", "Some rollouts", "were cut off", "rewards are all equal"))
 
-    replay = packtrain.train(Recipe.load(grpo.run.dir, {"run.dir": tmp_path / "again", "parallel.data": 2}))
-    assert events(replay, "sampler") == []
+    again = packtrain.train(Recipe.load(grpo.run.dir, {"run.dir": tmp_path / "again", "parallel.data": 2}))
+    assert events(again, "sampler") == []
     for key in ("reward", "grad_norm"):
-        assert [each[key] for each in replay.metrics()] == pytest.approx([each[key] for each in records], rel=1e-4)
+        assert [each[key] for each in again.metrics()] == pytest.approx([each[key] for each in records], rel=1e-4)
     changes = {"run.dir": tmp_path / "branch", "run.from": f"{grpo.run.dir}@6", "optim.lr": 0, "train.iterations": 8}
     branch = packtrain.train(Recipe.load(grpo.run.dir, changes))
     assert [(each["iteration"], each["lr"]) for each in branch.metrics()] == [(7, 0), (8, 0)]
@@ -244,7 +247,8 @@ def test_a_recipe_applies_every_step_once_through_the_loss_of_nodes_and_of_its_d
 
 @pytest.mark.soak
 def test_verify_a_skip_a_phase_and_a_rollback_work_with_rollouts(connected, grpo, tmp_path):
-    assert verify(grpo.override({"parallel.tensor": 2}), Log(quiet=True), iterations=2, shrink=True)["ok"]
+    verified = verify(grpo.override({"parallel.tensor": 2}), Log(quiet=True), iterations=2, shrink=True)
+    assert verified["differences"] == [] and verified["largest"]["gradient"] > 0
     (tmp_path / "broken").touch()
     phases = [{"start": 4, "set": {"batch.global_size": 3, "parallel.data": 2}}]
     settings = {"rollouts.failed_reward": -1, "data.skip": [[2]], "phases": phases, "checkpoint.every": 1}
@@ -254,5 +258,6 @@ def test_verify_a_skip_a_phase_and_a_rollback_work_with_rollouts(connected, grpo
     ] * 2 + [(9, 2)] * 4
     assert max(each.get("staleness", 0) for each in run.metrics()) <= 2
     assert "KeyError" in latest(run, "reward_failed")["cause"]
+    assert replay(Reference(Location.of(grpo.run.dir), 7), [], Log(quiet=True))["ok"]
     run.rollback(5)
     assert [each["iteration"] for each in packtrain.train(Recipe.load(grpo.run.dir)).metrics()] == list(range(1, 8))

@@ -53,7 +53,10 @@ def check_sampling_after_steps(bare, recipe, tolerance=1e-4):
         # The steps were large enough for stale weights to show.
         assert largest_gap(drawn, trainer.score(drawn, temperature=0.7)) > 0.03
         table = trainer._requests.prepared.config.parameters
-    assert sampler.received == [4 * sum(spec.size for spec in table.values() if not spec.is_frozen)] * 3
+    sent = sum(spec.size for spec in table.values() if not spec.is_frozen)
+    if recipe.sampler.engine == "vllm" and not recipe.lora and initial.config.tie_word_embeddings:
+        sent += table["model.embed_tokens.weight"].size  # on a CPU it gets them as its output layer too
+    assert sampler.received == [4 * sent] * 3
 
 
 @pytest.mark.parametrize(
@@ -88,11 +91,11 @@ def test_rollouts_follow_the_weights_and_only_what_trains_is_sent(bare, loop_rec
     [
         pytest.param("smollm2", {"parallel": {"tensor": 2}}, marks=WITH_VLLM),
         pytest.param("llama", {"parallel": {"data": 2, "zero": 3}, "lora": LORA}, marks=WITH_VLLM),
-        pytest.param("qwen2", {"lora": LORA | {"modules_to_save": ["norm"]}}, marks=WITH_VLLM),
+        pytest.param("qwen3", {"lora": LORA | {"modules_to_save": ["norm"]}}, marks=WITH_VLLM),
     ],
 )
 def test_vllm_follows_the_weights_too(bare, loop_recipe, tmp_path, name, settings):
-    folder = reference.make_model(tmp_path, MODELS[name] | FOR_VLLM | {"use_sliding_window": False})
+    folder = reference.make_model(tmp_path, MODELS[name] | FOR_VLLM)
     sampler = {"engine": "vllm", "python": VLLM_PYTHON}
     check_sampling_after_steps(bare, loop_recipe(model__source=folder, sampler=sampler, **settings), tolerance=1e-3)
 

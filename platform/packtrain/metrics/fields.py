@@ -46,6 +46,14 @@ def task_scores(record: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     return record["tasks"] if isinstance(record.get("tasks"), dict) else {}
 
 
+def scale_of_the_loss(record: Mapping[str, Any]) -> float:
+    """Return the size that a rounding error in the record's loss is relative to.
+
+    A policy's loss sums terms of either sign, each about as large as an advantage. On fresh rollouts they cancel to 0.
+    """
+    return max(abs(record["loss"] or 0.0), 1.0 if "logprob_gap" in record else 1e-30)
+
+
 def step_metrics(record: Mapping[str, Any]) -> dict[str, float | None]:
     """Return the metrics that `Trainer.step` was given for this iteration."""
     return record["metrics"] if isinstance(record.get("metrics"), dict) else {}

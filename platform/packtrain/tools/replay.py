@@ -17,6 +17,7 @@ from packtrain.data.step_source import step_source_of
 from packtrain.driver.training import run_training
 from packtrain.errors import InputError, StopRun
 from packtrain.layout.ranks import Layout
+from packtrain.metrics.fields import scale_of_the_loss
 from packtrain.metrics.log import Log
 from packtrain.metrics.records import Record
 from packtrain.recipe.recipe import Recipe
@@ -118,7 +119,7 @@ def _train(recipe: Recipe, last: int, connection: Connection) -> dict[int, Recor
     records: dict[int, Record] = {}
 
     def keep(record: Record) -> None:
-        records[record["iteration"]] = {key: record.get(key) for key in ("loss", "digest")}
+        records[record["iteration"]] = {key: record.get(key) for key in ("loss", "grad_norm", "digest")}
         records[record["iteration"]]["layout"] = str(Layout.of_record(record))
         if record["iteration"] >= last:  # a shorter run would have another schedule
             raise StopRun
@@ -130,8 +131,10 @@ def _train(recipe: Recipe, last: int, connection: Connection) -> dict[int, Recor
 
 
 def _error(recorded: Record, again: Record) -> float:
-    one = recorded["loss"]
-    other = again["loss"]
-    if one == other:
-        return 0.0
-    return math.inf if None in (one, other) else abs(one - other) / max(abs(one), abs(other))
+    """Return the relative error of an iteration's loss. A policy's loss says little, so its gradient norm counts too."""
+    scales = {"loss": max(scale_of_the_loss(recorded), abs(again["loss"] or 0.0))}
+    scales |= {"grad_norm": max(recorded["grad_norm"] or 0.0, 1e-30)} if "logprob_gap" in recorded else {}
+    pairs = ((recorded[key], again[key], scale) for key, scale in scales.items() if recorded[key] != again[key])
+    return max(
+        (math.inf if None in (one, other) else abs(one - other) / scale for one, other, scale in pairs), default=0.0
+    )

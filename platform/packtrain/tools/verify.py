@@ -23,6 +23,7 @@ from packtrain.driver.training import run_training
 from packtrain.layout.exact_layouts import with_exact_tensor
 from packtrain.layout.memory import rank_memory
 from packtrain.layout.ranks import Layout, most_expert_ranks
+from packtrain.metrics.fields import scale_of_the_loss
 from packtrain.metrics.log import Log
 from packtrain.model.files import tokenizer_folder
 from packtrain.model.groups import groups_that_apply
@@ -179,7 +180,8 @@ def _compare(tested: RunFolder, reference: RunFolder, needs_the_bits: bool) -> d
     for ours, theirs in zip(Run(str(tested.location)).metrics(), Run(str(reference.location)).metrics(), strict=True):
         iteration = ours["iteration"]
         errors = list(_tensor_errors(tested.checkpoints.open(iteration), reference.checkpoints.open(iteration)))
-        errors += [(key, key, _relative(ours[key], theirs[key])) for key in ("loss", "grad_norm")]
+        scales = {"loss": scale_of_the_loss(theirs), "grad_norm": max(theirs["grad_norm"] or 0.0, 1e-30)}
+        errors += [(key, key, _relative(ours[key], theirs[key], scale)) for key, scale in scales.items()]
         for name, what, error in errors:
             largest[what] = max(largest.get(what, 0.0), error)
             if error > (GRADIENT_TOLERANCE if what == "gradient" else TOLERANCE):
@@ -200,8 +202,8 @@ def _compare(tested: RunFolder, reference: RunFolder, needs_the_bits: bool) -> d
     }
 
 
-def _relative(value: float | None, reference: float | None) -> float:
-    return 1.0 if value is None or reference is None else abs(value - reference) / max(abs(reference), 1e-30)
+def _relative(value: float | None, reference: float | None, scale: float) -> float:
+    return 1.0 if value is None or reference is None else abs(value - reference) / scale
 
 
 def _tensor_errors(tested: StoredCheckpoint, reference: StoredCheckpoint) -> Iterator[tuple[str, str, float]]:
