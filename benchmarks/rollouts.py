@@ -129,7 +129,8 @@ def learning(scratch):
     before = evaluate(recipe.model.source, None, [f"evaluation.tasks={tasks}"])["tasks"]["held_out"]["accuracy"]
     with Cluster(include_dashboard=True, environment=with_this_python({"PATH": os.environ["PATH"]})) as cluster:
         cluster.add(1, 4)
-        command = [sys.executable, "-m", "ray.scripts.scripts", "job", "submit", "--address", cluster.dashboard()]
+        command = [sys.executable, "-m", "ray.scripts.scripts", "job", "submit"]
+        variables = os.environ | cluster.environment | {"RAY_API_SERVER_ADDRESS": cluster.dashboard()}
         command += [
             "--runtime-env",
             "recipes/jobs/runtime-env.yaml",
@@ -144,7 +145,7 @@ def learning(scratch):
             job = subprocess.Popen(
                 [*command, f"run.dir={folder}"],
                 cwd=ROOT,
-                env=os.environ | cluster.environment,
+                env=variables,
                 stdout=out,
                 stderr=out,
             )

@@ -131,7 +131,7 @@ def _train(recipe: Recipe, last: int, connection: Connection) -> dict[int, Recor
 
 
 def _error(recorded: Record, again: Record) -> float:
-    """Return the relative error of an iteration's loss. A policy's loss says little, so its gradient norm counts too."""
+    """Return the relative error of an iteration's loss. For a policy, the gradient norm's counts too."""
     scales = {"loss": max(scale_of_the_loss(recorded), abs(again["loss"] or 0.0))}
     scales |= {"grad_norm": max(recorded["grad_norm"] or 0.0, 1e-30)} if "logprob_gap" in recorded else {}
     pairs = ((recorded[key], again[key], scale) for key, scale in scales.items() if recorded[key] != again[key])
