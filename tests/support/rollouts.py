@@ -42,13 +42,13 @@ def plain_scores(model, rows, temperature=1.0):
     return [[0.0, *distributions(model, row, temperature)[1].tolist()] for row in rows]
 
 
-def policy_terms(logits, targets, objective, advantages, logprobs, reference_logprobs=None):
-    """Return the loss and the metrics for each of one sequence's trained tokens."""
+def policy_terms(logits, targets, objective, advantages, logprobs, reference_logprobs=None, trained=...):
+    """Return the loss and the metrics for each of one sequence's tokens. GSPO's ratio comes from the `trained`."""
     every = (logits / (objective.temperature or 1)).log_softmax(-1)
     own = every.gather(1, targets[:, None])[:, 0]
     low, high = objective.clip or (0.2, 0.2)
     gap = own - logprobs
-    ratio = (gap.mean().expand_as(gap) if objective.loss == "gspo" else gap).exp()
+    ratio = (gap[trained].mean().expand_as(gap) if objective.loss == "gspo" else gap).exp()
     plain, clipped = ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages
     terms = {"loss": -torch.minimum(plain, clipped), "clipped_share": (clipped < plain).float()}
     if objective.loss == "cispo":
@@ -72,27 +72,31 @@ def sequence_sums(terms, recipe):
     return means, 1
 
 
+def _trained(row):
+    return torch.tensor(row["loss_mask"][1:]).bool()
+
+
 class PlainLoop:
     def __init__(self, model, recipe, initial=None):
         self.model, self.recipe, self.initial = model, recipe, initial
         self.optimizer = PlainOptimizer(model, recipe.optim)
 
     def terms(self, row):
-        """Return the loss and the metrics for each of the row's trained tokens."""
+        """Return the loss and the metrics for each of the row's tokens after the first, trained or not."""
         objective = self.recipe.objective
         ids = torch.tensor(row["input_ids"])
-        trained = torch.tensor(row["loss_mask"][1:]).bool()
-        logits, targets = self.model(ids[None], use_cache=False).logits[0, :-1][trained], ids[1:][trained]
+        logits = self.model(ids[None], use_cache=False).logits[0, :-1]
         if objective.kind == "lm":
-            return {"loss": F.cross_entropy(logits, targets, reduction="none")}
+            return {"loss": F.cross_entropy(logits, ids[1:], reduction="none")}
         numbers = {key: torch.tensor(row[key]).expand(len(ids))[1:] for key in ("advantages", "logprobs")}
         if objective.beta:
             initial = plain_scores(self.initial, [row], objective.temperature or 1)[0]
             numbers["reference_logprobs"] = torch.tensor(initial[1:])
-        return policy_terms(logits, targets, objective, **{key: each[trained] for key, each in numbers.items()})
+        return policy_terms(logits, ids[1:], objective, **numbers, trained=_trained(row))
 
     def step(self, rows, rate):
-        parts = [sequence_sums(self.terms(row), self.recipe) for row in rows]
+        terms = ({key: each[_trained(row)] for key, each in self.terms(row).items()} for row in rows)
+        parts = [sequence_sums(each, self.recipe) for each in terms]
         count = sum(each for _, each in parts)
         means = {key: sum(sums[key] for sums, _ in parts) / count for key in parts[0][0]}
         means["loss"].backward()
