@@ -124,12 +124,13 @@ def updates(scratch):
 
 
 def learning(scratch):
-    recipe, run = Recipe.load(RECIPE), Run(scratch / "run")
+    recipe, folder = Recipe.load(RECIPE), scratch / "run"
     tasks = json.dumps([task.model_dump(mode="json") for task in recipe.evaluation.tasks])
     before = evaluate(recipe.model.source, None, [f"evaluation.tasks={tasks}"])["tasks"]["held_out"]["accuracy"]
     with Cluster(include_dashboard=True, environment=with_this_python({"PATH": os.environ["PATH"]})) as cluster:
         cluster.add(1, 4)
-        command = [sys.executable, "-m", "ray.scripts.scripts", "job", "submit", "--address", cluster.dashboard()]
+        command = [sys.executable, "-m", "ray.scripts.scripts", "job", "submit"]
+        variables = os.environ | cluster.environment | {"RAY_API_SERVER_ADDRESS": cluster.dashboard()}
         command += [
             "--runtime-env",
             "recipes/jobs/runtime-env.yaml",
@@ -142,15 +143,15 @@ def learning(scratch):
         ]
         with (log := scratch / "log").open("w") as out:
             job = subprocess.Popen(
-                [*command, f"run.dir={scratch / 'run'}"],
+                [*command, f"run.dir={folder}"],
                 cwd=ROOT,
-                env=os.environ | cluster.environment,
+                env=variables,
                 stdout=out,
                 stderr=out,
             )
 
         def node_of(kind):
-            event = [each for each in run.events() if each["event"] == kind][-1]
+            event = [each for each in Run(folder).events() if each["event"] == kind][-1]
             return event.get("ranks", [event])[0]["node"]
 
         def has_reached(iteration):
@@ -162,7 +163,7 @@ def learning(scratch):
             cluster.kill(node_of(kind))
         assert job.wait() == 0, log.read_text()[-3000:]
     print(*(line for line in log.read_text().splitlines() if not line.startswith(("iteration", "progress"))), sep="\n")
-    records = list(run.metrics())
+    records = list(Run(folder).metrics())
     scores = {0: before} | {
         each["iteration"]: each["tasks"]["held_out"]["accuracy"] for each in records if "tasks" in each
     }
