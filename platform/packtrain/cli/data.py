@@ -60,8 +60,6 @@ def _show_step(recipe: "Recipe", iteration: int, as_json: bool) -> None:
     """Print a stored step's rows, as text or as JSON.
 
     The JSON has a list for each document, with the labels and the numbers at the position before their token.
-
-    It has a list for each document, with the labels and the numbers at the position before their token.
     """
     import numpy as np
 

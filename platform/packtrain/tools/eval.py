@@ -129,7 +129,8 @@ def _folder_or_adapter(target: str) -> dict[str, Any]:
 def _with_its_own_objective(recipe: Recipe, target: str) -> Recipe:
     """Have a reward model scored as one, whether the target is its run or its export."""
     if is_a_classifiers_config(published_config(recipe.model)):
-        return recipe.override({"objective": "reward", "model.config.architectures": []})
+        as_a_language_model = {"model.config.architectures": [], "model.config.tie_word_embeddings": True}
+        return recipe.override({"objective": "reward", **as_a_language_model})
     is_reward = is_run(target) and Run(target).recipe.objective.kind == "reward"
     return recipe.override({"objective": "reward"}) if is_reward else recipe
 
