@@ -61,7 +61,10 @@ def trl_iterations(recipe, setting, device, each=lambda record: None):
     size, reference, *checkpointing = setting.split(",")
     kind = recipe.objective.kind
     name, sides = {"dpo": ("DPO", 2), "kto": ("KTO", 1), "reward": ("Reward", 2)}[kind]
-    lines, data = Path(recipe.data.sources[0].path).read_text().splitlines(), PreparedRun.prepare(recipe, Log(quiet=True)).data
+    lines, data = (
+        Path(recipe.data.sources[0].path).read_text().splitlines(),
+        PreparedRun.prepare(recipe, Log(quiet=True)).data,
+    )
     rows = Samples(data.plan, data.root).train(range(data.iterations * recipe.batch.global_size))
     pairs = [json.loads(lines[side.row - 1]) for row in rows.documents for side in row[::sides]]
     roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant", "completion": "assistant"}

@@ -49,7 +49,9 @@ def trls_curve(name, models, records, tokenizer, folder, **settings):
         per_device_train_batch_size=len(records), bf16=False, use_cpu=True, save_strategy="no", report_to=[], **settings
     )  # fmt: skip
     rows = datasets.Dataset.from_list(list(map(as_turns, records)))
-    trainer = pkgutil.resolve_name(f"{name}Trainer")(*models, args=config, train_dataset=rows, processing_class=tokenizer)
+    trainer = pkgutil.resolve_name(f"{name}Trainer")(
+        *models, args=config, train_dataset=rows, processing_class=tokenizer
+    )
     trainer.train()
     return [each[key] for each in trainer.state.log_history if "loss" in each for key in ("loss", "grad_norm")]
 
@@ -118,7 +120,9 @@ def test_a_reward_model_scores_alike_as_a_run_an_export_and_an_adapter(bare, rec
 
 
 def test_kto_reads_the_records_of_trl_and_of_llama_factory_alike(bare, recipe, pairs):
-    plain = [{"prompt": each["prompt"], "completion": each["chosen"], "label": n % 3 > 0} for n, each in enumerate(pairs)]
+    plain = [
+        {"prompt": each["prompt"], "completion": each["chosen"], "label": n % 3 > 0} for n, each in enumerate(pairs)
+    ]
     spellings = (
         list(map(as_turns, plain)),
         [{"messages": each["prompt"] + each["completion"], "label": each["label"]} for each in map(as_turns, plain)],

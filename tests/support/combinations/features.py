@@ -140,7 +140,8 @@ NOT_DRAWN = {
     **dict.fromkeys(("parallel.devices", "parallel.accelerators"), "only chooses among the layouts that are drawn"),
     "train.device": "is the CPU where a draw trains, and a GPU where it is traced",
     **{
-        f"train.{key}": _AFTER_THE_STEP for key in ("patience", "hang_timeout", "skip_spikes", "digest_every", "cross_check_budget")
+        f"train.{key}": _AFTER_THE_STEP
+        for key in ("patience", "hang_timeout", "skip_spikes", "digest_every", "cross_check_budget")
     },
     **dict.fromkeys(("evaluation", "checkpoint", "profile", "track", "run"), _AFTER_THE_STEP),
 }
