@@ -15,13 +15,14 @@ from tests.support.combinations.checks import unexpected_waits
 
 
 def gpu_recipes():
-    """By name. A preset stands in for a model of the hub."""
+    """By name. A preset stands in for a model of the hub. No preset has a vision tower, so its recipes are left out."""
     recipes = {name: recipe for name in shipped_recipes() if (recipe := Recipe.load(name)).train.device != "cpu"}
     return {
         name: recipe.override({"model.preset": next(filter(name.startswith, PRESETS))})
         if recipe.model.source
         else recipe
         for name, recipe in recipes.items()
+        if not recipe.model.reads_images
     }
 
 

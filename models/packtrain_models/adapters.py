@@ -50,7 +50,7 @@ def projections(config: ModelConfig, targets: Collection[str] = ()) -> list[str]
 
     As in PEFT, a target is the ending of a name, or else a regular expression for a whole one.
     """
-    in_blocks = list(config.architecture.projections)
+    in_blocks = [*_projections_in_the_tower(config), *config.architecture.projections]
     modules = [*in_blocks, *vocabulary_modules(config)]
     stacks = [module for module in in_blocks if module.endswith(".gate_up_proj") and is_expert_stack(config, module)]
     halves = {"gate_proj", "up_proj"} if stacks and {"gate_proj", "up_proj"} <= set(targets) else set()
@@ -66,9 +66,17 @@ def projections(config: ModelConfig, targets: Collection[str] = ()) -> list[str]
     return [module for module in modules if module in chosen]
 
 
+def _projections_in_the_tower(config: ModelConfig) -> list[str]:
+    """Return the vision tower's linear layers, if it trains. A projector that trains does so in full."""
+    vision = config.vision
+    if not vision or vision.trains != "all":
+        return []
+    return [module for module in vision.projections if f"{module}.weight" not in vision.projector]
+
+
 def adapted_projections(config: ModelConfig) -> list[str]:
     """Return the names of the modules that have LoRA in this config's parameter table."""
-    modules = *config.architecture.projections, *vocabulary_modules(config)
+    modules = *_projections_in_the_tower(config), *config.architecture.projections, *vocabulary_modules(config)
     return [module for module in modules if pair_names(config, module)[0] in config.parameters]
 
 

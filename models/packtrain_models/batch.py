@@ -43,6 +43,32 @@ class SharedPrefixes(NamedTuple):
     uses: Tensor  # [2, the documents' tokens]: the index of the token that stands for each, and its sample
 
 
+class LookAhead(NamedTuple):
+    """The tokens that see later tokens of their image. `layers/look_ahead.py` explains the order."""
+
+    queries: Tensor  # the indices of each run's tokens but the last, from the back to the front
+    runs: Segments
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> LookAhead:
+        bounds = change(self.runs.query_bounds)
+        return LookAhead(change(self.queries), self.runs._replace(query_bounds=bounds, key_bounds=bounds))
+
+
+class BatchImages(NamedTuple):
+    """What a batch has in addition if its model has a vision tower. It may hold no image at all."""
+
+    pixels: tuple[Mapping[str, Tensor], ...]  # of each distinct image. They stay on the host until the tower's turn.
+    counts: tuple[int, ...]  # the tokens of each
+    rows: Tensor  # [tokens], each one's row among the features of all images, or -1 for text
+    positions: Tensor | None  # [tokens, 3], where the model counts positions in time, height and width
+    look_ahead: LookAhead | None
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> BatchImages:
+        positions = None if self.positions is None else change(self.positions)
+        look_ahead = self.look_ahead and self.look_ahead.map(change)
+        return self._replace(rows=change(self.rows), positions=positions, look_ahead=look_ahead)
+
+
 class Tile(NamedTuple):
     """Where one tile lies in a rank's share of a micro-batch."""
 
@@ -94,6 +120,7 @@ class TokenBatch:
     prefixes: SharedPrefixes | None = None
     dropout_keys: Tensor | None = None  # [tokens], if the batch is trained with LoRA's dropout
     share: BatchShare | None = None
+    images: BatchImages | None = None  # a tile has those of its whole share
 
     @property
     def segments(self) -> Segments:
@@ -162,6 +189,7 @@ class TokenBatch:
         }
         changed["fields"] = {name: change(values) for name, values in self.fields.items()}
         changed["pairs"] = self.pairs and PreferencePairs(*map(change, self.pairs))
+        changed["images"] = self.images and self.images.map(change)
         if self.prefixes:
             changed["prefixes"] = SharedPrefixes(*self.prefixes[:2], *map(change, self.prefixes[2:]))
         if self.share:

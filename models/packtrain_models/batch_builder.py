@@ -11,6 +11,7 @@ from torch import Tensor
 
 from packtrain_models.batch import IN_AN_ANSWER, PADDING, PreferencePairs, TokenBatch
 from packtrain_models.config import IGNORE
+from packtrain_models.image_marks import IMAGE
 
 
 def build_batch(
@@ -34,7 +35,7 @@ def build_batch(
     for every token with a label. The result is padded with untrained tokens to a multiple of `multiple`.
 
     With `pairs`, the documents are each pair's chosen and then its rejected one, and the rows' padding is left out.
-    With `trains_prompts`, every token of a chosen document gets its target, and the batch can have no other fields.
+    With `trains_prompts`, every token of text in a chosen document is a target, and the batch can have no other fields.
     """
     samples = torch.arange(len(tokens))[:, None] if samples is None else samples
     sources = torch.tensor(-1) if sources is None else sources
@@ -49,7 +50,7 @@ def build_batch(
     if trains_prompts:
         is_in_an_answer = labels != IGNORE
         is_chosen = ((positions == 0).cumsum(0) % 2 == 1) & (samples != PADDING)
-        labels = tokens.roll(-1).where(is_chosen & (positions.roll(-1) != 0), labels)
+        labels = tokens.roll(-1).where(is_chosen & (positions.roll(-1) != 0) & (tokens.roll(-1) < IMAGE), labels)
         fields = {IN_AN_ANSWER: is_in_an_answer[labels != IGNORE]}
     trained = (labels != IGNORE).nonzero()[:, 0]
     among_trained = torch.searchsorted(trained, bounds)

@@ -50,8 +50,12 @@ def share_of(
     by_tile = zip(*(itertools.starmap(slice, itertools.pairwise(each.tolist())) for each in bounds), strict=True)
     tiles = tuple(Tile(routes, number, *slices) for number, slices in enumerate(by_tile))
     whole = WholeBatch(batch, indices, trained_indices) if keeps_full_batch else None
+    if images := batch.images:
+        positions = None if images.positions is None else F.pad(images.positions, (0, 0, 0, 1))[indices]
+        images = images._replace(rows=share(images.rows, -1), positions=positions)
     return replace(
         batch,
+        images=images,
         tokens=share(batch.tokens),
         positions=share(batch.positions),
         samples=share(batch.samples, PADDING),

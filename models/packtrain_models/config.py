@@ -15,6 +15,7 @@ from packtrain_models.parameters import ParameterTable, Shape, TensorSpec, is_ad
 from packtrain_models.placement import WHOLE, AxisPosition
 from packtrain_models.quantization import Quantization
 from packtrain_models.routing import Router
+from packtrain_models.vision import Vision
 
 IGNORE = -100  # the label of a token that has no target, as in Transformers
 
@@ -42,6 +43,7 @@ class ModelConfig:
     lora_is_rank_stabilized: bool = False  # it changes only how an adapter's config states the scales
     implementation: str = "native"  # or "transformers"
     balance: str = "none"  # as the recipe's `moe.balance`
+    vision: Vision | None = None  # the tower before this text model, in a run on images
 
     def __hash__(self) -> int:
         """Hash only the number of parameter changes, since the estimates look a config up very often."""
@@ -78,7 +80,8 @@ class ModelConfig:
     @functools.cached_property
     def base_parameters(self) -> dict[str, TensorSpec]:
         """The tensors that Transformers' model of this config has, before any change by the recipe."""
-        return self.architecture.tensors(self.vocab_size, self.tie_word_embeddings)
+        tower = self.vision.tensors() if self.vision else {}
+        return tower | self.architecture.tensors(self.vocab_size, self.tie_word_embeddings)
 
     @functools.cached_property
     def parameters(self) -> ParameterTable:
@@ -234,6 +237,16 @@ class ModelConfig:
         output = 2 * (2 + self.output_trains) * self.vocab_size * self.hidden_size * trained
         attention = self.attention_flops(lengths) - (self.attention_flops(shared) if shared else 0)
         return self.token_flops * (sum(lengths) - sum(shared)) + attention + output
+
+    @functools.cached_property
+    def image_token_flops(self) -> int:
+        """The FLOPs of the vision tower and the projector for one token of an image, which `flops` leaves out."""
+        return self.vision.token_flops(self.parameters) if self.vision else 0
+
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether an image's tokens see its later ones, so that a sample cannot be cut into tiles or among ranks."""
+        return self.vision is not None and self.vision.two_way_layers != "none"
 
     @property
     def notes(self) -> list[str]:

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from packtrain_models.image_marks import length_with_whole_images
+
 # A shorter prefix is not shared. Nearly all documents begin with the same token or two, which would save nothing.
 SHORTEST_SHARED = 8
 # Attention through a forest is a little slower, so sharing must save at least this fraction of the tokens.
@@ -44,7 +46,8 @@ def sort_sequences(tokens: np.ndarray, lengths: Sequence[int], short_length: int
         if most < SHORTEST_SHARED or is_long != other_is_long or not one.startswith(other[: 4 * SHORTEST_SHARED]):
             return 0
         differs = tokens[starts[first] :][:most] != tokens[starts[second] :][:most]
-        return int(differs.argmax()) if differs.any() else most
+        common = int(differs.argmax()) if differs.any() else most
+        return length_with_whole_images(tokens[starts[first] :][:common])  # two images' first ids may agree by chance
 
     return SortedSequences(order, [0, *itertools.starmap(shared, itertools.pairwise(order))][: len(order)])
 

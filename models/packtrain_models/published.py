@@ -7,9 +7,12 @@ from typing import Any
 
 from packtrain_models.stored.quantization_config import without_quantization
 
+_FLAT = ("qwen2_vl", "qwen2_5_vl")  # their published configs have the text model's keys at the top
+_SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
+
 
 def is_multimodal(raw: Mapping[str, Any]) -> bool:
-    return isinstance(raw.get("text_config"), Mapping)
+    return isinstance(raw.get("text_config"), Mapping) or raw.get("model_type") in _FLAT
 
 
 def text_config(raw: Mapping[str, Any]) -> dict[str, Any]:
@@ -24,8 +27,15 @@ def text_config(raw: Mapping[str, Any]) -> dict[str, Any]:
     multimodal = transformers_config(raw)
     text = multimodal.get_text_config()
     is_tied = getattr(multimodal, "tie_word_embeddings", getattr(text, "tie_word_embeddings", False))
-    stated = {key: value for key, value in raw["text_config"].items() if key != "architectures"}
+    stated = {key: value for key, value in (raw.get("text_config") or text.to_dict()).items() if key != "architectures"}
+    if text.model_type in ("llama", "mistral"):  # LLaVA's configs leave out the sizes of the 7B models
+        stated = {key: getattr(text, key) for key in _SIZES} | stated
     return stated | {"model_type": text.model_type, "tie_word_embeddings": is_tied}
+
+
+def whole_config(published: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the config from which a multimodal model's tower is built."""
+    return {key: value for key, value in without_quantization(published).items() if key != "auto_map"}
 
 
 def around_text_config(published: Mapping[str, Any], text: Mapping[str, Any]) -> dict[str, Any]:

@@ -57,8 +57,25 @@ def _(architecture: Decoder, config: ModelConfig) -> Callable[..., Any]:
     return functools.partial(DecoderShard, architecture, config)
 
 
+def builder_with_tower(config: ModelConfig) -> Callable[[Execution, StagePart], ModelShard]:
+    """Do as `builder_for` does, and give the first stage any vision tower."""
+    build_text_model = builder_for(config.architecture, config)
+    if not config.vision:
+        return build_text_model
+    from packtrain_models.from_transformers.tower import tower_builder
+
+    build_tower = tower_builder(config)
+
+    def build(execution: Execution, stage: StagePart) -> ModelShard:
+        shard = build_text_model(execution, stage)
+        shard.tower = build_tower(shard) if stage.has_embedding else None
+        return shard
+
+    return build
+
+
 def build_model(config: ModelConfig, execution: Execution, stage: StagePart | None = None) -> ModelShard:
     """Make the whole model, or one pipeline stage. Its parameters are empty until `load_weights` fills them."""
     from packtrain_models.layers.model import StagePart
 
-    return builder_for(config.architecture, config)(execution, stage or StagePart(range(config.num_hidden_layers)))
+    return builder_with_tower(config)(execution, stage or StagePart(range(config.num_hidden_layers)))

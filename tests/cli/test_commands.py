@@ -81,8 +81,10 @@ def test_a_run_is_exported_scored_and_sampled(packtrain, bare, make_recipe, corp
 
 
 @pytest.mark.slow
-# A recipe with rollouts needs samplers, and so a cluster. Its guide runs it.
-@pytest.mark.parametrize("name", [name for name in shipped_recipes() if not Recipe.load(name).rollouts])
+# A recipe with rollouts needs samplers, and so a cluster. Its guide runs it. Those on images need a model with a tower.
+@pytest.mark.parametrize(
+    "name", [name for name in shipped_recipes() if not (Recipe.load(name).rollouts or Recipe.load(name).model.vision)]
+)
 def test_every_shipped_recipe_runs_with_its_model_shrunk(bare, name, tmp_path):
     small = {"hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 8, "num_hidden_layers": 4}
     shipped = Recipe.load(name)

@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from packtrain import Run
+from packtrain.data.images.corners import CORNERS
 from tests.support.cluster import eventually, kill
 from tests.support.guides import Guide, with_this_python
 from tests.support.installs import ROOT, dependencies_only, git_copy, pip
@@ -174,3 +175,14 @@ def test_grpo_runs_and_replays_without_its_samplers(on_the_cluster, tmp_path):
     assert list(again["grad_norm"]) == pytest.approx(list(first["grad_norm"]), rel=1e-4)
     gaps = first["logprob_gap"] / first["entropy"]  # relative to the size of a sampled token's log-probability
     assert gaps[0] < 1e-4 < gaps[1]  # the second batch is a step old
+
+
+@pytest.mark.hub
+@pytest.mark.soak
+def test_fine_tuning_on_images_runs_as_written(tmp_path):
+    with Guide("images", tmp_path, with_this_python(dict(os.environ))) as guide:
+        assert "64 x 64 pixels, 16 tokens⟩" in guide.run("packtrain data show")
+        guide.run("packtrain train")
+        guide.run("python")
+        guide.run("packtrain export")
+        assert guide.run("packtrain generate").strip() in CORNERS

@@ -28,6 +28,14 @@ if __name__ == "__main__":
             print(hf_hub_download(model, name))
     for name in set(FILES) - {"special_tokens_map.json"}:
         print(hf_hub_download("distilbert/distilgpt2", name))
+    for name in (
+        *FILES,
+        "added_tokens.json",
+        "chat_template.json",
+        "preprocessor_config.json",
+        "processor_config.json",
+    ):
+        print(hf_hub_download("HuggingFaceTB/SmolVLM-256M-Instruct", name))
     if not TRANSFORMERS_4.exists():
         install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--target"]
         packages = "transformers==4.57.6", "huggingface-hub<1", "tokenizers==0.22.*"

@@ -132,6 +132,18 @@ def test_llama_factorys_file_finds_its_datasets(converted):
     )
 
 
+def test_a_file_that_trains_on_images_says_what_trains_and_where_they_are(converted):
+    Path("data").mkdir()
+    entry = {"file_name": "sets/p.json", "columns": {"messages": "turns", "images": "photos"}}
+    Path("data/dataset_info.json").write_text(json.dumps({"mine": entry}))
+    text = "model_name_or_path: x\nstage: sft\ndataset: mine\nfinetuning_type: full\nimage_max_pixels: 262144\n"
+    recipe, doubts = converted("f.yaml", f"{text}freeze_multi_modal_projector: false", devices=1)
+    (source,) = recipe.data.sources
+    assert (recipe.model.vision, "image_max_pixels" in doubts) == ("projector", True)
+    assert (source.columns, source.image_folder) == (entry["columns"], str(Path("data").absolute()))
+    assert converted("a.yml", f"{AXOLOTL}processor_type: AutoProcessor")[0].model.vision == "all"
+
+
 def test_a_deepspeed_config_alone_says_what_it_lacks(converted):
     config = {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 4, "gradient_clipping": "auto"}
     config |= {"zero_optimization": {"stage": 3, "offload_optimizer": {"device": "cpu"}}, "bf16": {"enabled": True}}

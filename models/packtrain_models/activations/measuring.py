@@ -7,6 +7,7 @@ import functools
 import math
 import re
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import nn
@@ -93,8 +94,10 @@ def _build(
         attention=attention,
         recurrent_kernels=RECURRENT_KERNELS,
     )
+    text_model = without_dequantizing_kernels(config)
+    text_model = replace(text_model, vision=None) if config.vision else text_model
     with torch.device("meta"):
-        return build_model(without_dequantizing_kernels(config), execution, StagePart(layers, has_output=False))
+        return build_model(text_model, execution, StagePart(layers, has_output=False))
 
 
 def _sample(config: ModelConfig, setting: MemorySetting, shard: ModelShard) -> TokenBatch:

@@ -23,6 +23,7 @@ from packtrain_models.stored.tensors import (
     ReadableTensor,
     StoredTensor,
     as_bytes,
+    is_in_an_inner_text_model,
     tensors_in_file,
     text_name,
 )
@@ -72,7 +73,7 @@ def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
     described = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
     block = quantization_config(described).get("weight_block_size") or ()
     decoded = with_small_floats_joined(with_bitsandbytes_joined(stored, states), block)
-    return {text_name(name) if "language_model." in name else name: tensor for name, tensor in decoded.items()}
+    return {text_name(name) if is_in_an_inner_text_model(name) else name: tensor for name, tensor in decoded.items()}
 
 
 def spelling_of(name: str, stored: Container[str]) -> str | None:
@@ -87,7 +88,9 @@ def spelling_of(name: str, stored: Container[str]) -> str | None:
 
 def locate_tensors(config: ModelConfig, folder: Path) -> dict[str, ReadableTensor]:
     """Find each of the model's tensors in the folder, and raise `ModelError` if the weights do not fit the config."""
-    stored = config.architecture.in_memory(stored_tensors(folder))
+    in_files = stored_tensors(folder)
+    of_the_tower = config.vision.names_in_memory(list(in_files)) if config.vision else {}
+    stored = {**config.architecture.in_memory(in_files), **{new: in_files[name] for name, new in of_the_tower.items()}}
     tables = config.embedding, config.architecture.output  # either stands in for the other
     located = {}
     used = set()

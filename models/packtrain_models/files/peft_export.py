@@ -56,7 +56,7 @@ def describe_adapter(
     """
 
     def named(modules: Sequence[str]) -> list[str]:
-        return [multimodal_name(module) if is_multimodal else module for module in modules]
+        return [multimodal_name(module, config.vision) if is_multimodal else module for module in modules]
 
     adapted = adapted_projections(config)
     stacks = [module for module in adapted if is_expert_stack(config, module)]

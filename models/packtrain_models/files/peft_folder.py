@@ -22,9 +22,15 @@ from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
 from packtrain_models.files.hf_folder import ADAPTER_WEIGHTS, PEFT_PREFIX
 from packtrain_models.files.peft_experts import take_expert_pairs
-from packtrain_models.files.peft_settings import MERGE_IT, PeftSettings
-from packtrain_models.parameters import lora_names, new_rows_name
-from packtrain_models.stored.tensors import ReadableTensor, StoredTensor, tensors_in_file, text_name
+from packtrain_models.files.peft_settings import MERGE_IT, PeftSettings, multimodal_name
+from packtrain_models.parameters import is_adapter, lora_names, new_rows_name
+from packtrain_models.stored.tensors import (
+    ReadableTensor,
+    StoredTensor,
+    is_in_an_inner_text_model,
+    tensors_in_file,
+    text_name,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -107,11 +113,17 @@ def _stored_tensors(folder: Path, config: ModelConfig) -> tuple[dict[str, Stored
         stored = {key.removeprefix(PEFT_PREFIX): tensor for key, tensor in tensors_in_file(path).items()}
     except (OSError, SafetensorError) as error:
         raise ModelError(f"{path} cannot be read ({error}); save the adapter with PEFT's save_pretrained") from None
-    is_multimodal = any("language_model." in name for name in stored)
+    is_multimodal = any(map(is_in_an_inner_text_model, stored))
+    vision = config.vision
+    untrained = (name for name in stored if vision and vision.owns(name) and vision.trains != "all")
+    if vision and (name := next((each for each in untrained if vision.trains == "frozen" or is_adapter(each)), None)):
+        raise ModelError(f"{folder} changes {name}, which model.vision={vision.trains} leaves alone; set it to all")
     outside = {
         name: tensor
         for name, tensor in stored.items()
-        if is_multimodal and "language_model." not in name and not name.startswith("lm_head.")
+        if is_multimodal
+        and not is_in_an_inner_text_model(name)
+        and not (name.startswith("lm_head.") or (vision and vision.owns(name)))
     }
     has_the_old_name = any(".block_sparse_moe." in name for name in config.base_parameters)
     block = ".block_sparse_moe." if has_the_old_name else ".mlp."  # Transformers 5 renamed it in Mixtral
@@ -222,8 +234,9 @@ def _check_targets(file: AdapterTensors, saved: Sequence[str], config: ModelConf
     linear = [
         candidate for candidate in possible if candidate not in stacks and weight_name(config, candidate) not in saved
     ]
+    spellings = ((module, name) for module in linear for name in (module, multimodal_name(module, config.vision)))
     targets = {
-        module for module in linear if settings.targets(module) or settings.targets_parameter(f"{module}.weight")
+        module for module, name in spellings if settings.targets(name) or settings.targets_parameter(f"{name}.weight")
     }
     targets |= {stack for stack in stacks if stack in file.sizes or settings.targets_parameter(stack)}
     if other := sorted({*file.sizes} ^ targets):

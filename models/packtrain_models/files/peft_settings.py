@@ -10,6 +10,7 @@ from typing import Any
 
 from packtrain_models.errors import ModelError
 from packtrain_models.files.hf_folder import ADAPTER_CONFIG, read_json
+from packtrain_models.vision import Vision
 
 _READ_OR_INERT = {
     "r", "lora_alpha", "use_rslora", "lora_dropout", "trainable_token_indices", "target_modules", "exclude_modules",
@@ -27,9 +28,11 @@ _ALLOWED = {
 MERGE_IT = "merge the adapter into its model with PEFT, and start a new one from that"
 
 
-def multimodal_name(name: str) -> str:
-    """Return the name that a module of the text model has within a multimodal model."""
-    return re.sub(r"^model\.", "model.language_model.", name)
+def multimodal_name(name: str, vision: Vision | None = None) -> str:
+    """Return the name that a module of the parameter table has within a multimodal model."""
+    if vision and vision.owns(name):
+        return name
+    return re.sub(r"^model\.", f"{vision.text_model if vision else 'model.language_model'}.", name)
 
 
 def lora_divisor(rank: int, is_rank_stabilized: bool) -> float:

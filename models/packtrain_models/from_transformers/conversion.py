@@ -27,7 +27,7 @@ from transformers.core_model_loading import (
 
 from packtrain_models.boxes import Box
 from packtrain_models.errors import ModelError
-from packtrain_models.from_transformers.skeleton import Skeleton, in_one_line, skeleton_to_read
+from packtrain_models.from_transformers.skeleton import in_one_line, skeleton_to_read
 from packtrain_models.parameters import ParameterTable, Shape
 from packtrain_models.stored.tensors import ExportedTensor, ReadableTensor, ReadRows, StoredTensor
 
@@ -69,14 +69,11 @@ class _ConversionGroup:
         return shapes_of(None), False
 
 
-def _group_by_rule(
-    skeleton: Skeleton, names: Sequence[str]
-) -> tuple[dict[str, str], list[_ConversionGroup], list[Any]]:
+def group_by_rule(model: Any, names: Sequence[str]) -> tuple[dict[str, str], list[_ConversionGroup], list[Any]]:
     """Sort stored tensors by the conversion rule that applies to them.
 
     Returns the new names of those that are only renamed, the groups of the others, and the rules that were used.
     """
-    model = skeleton.model
     rules = get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
@@ -114,7 +111,7 @@ class _Converted:
 def in_memory(written: str, stored: Mapping[str, StoredTensor]) -> dict[str, ReadableTensor]:
     """Return the stored tensors with the names and the shapes that they have in the model of the config `written`."""
     skeleton = skeleton_to_read(written)
-    renamed, groups, _ = _group_by_rule(skeleton, list(stored))
+    renamed, groups, _ = group_by_rule(skeleton.model, list(stored))
     tensors: dict[str, ReadableTensor] = {new: stored[name] for name, new in renamed.items()}
     shapes = {name: tensor.shape for name, tensor in stored.items()}
 
@@ -145,10 +142,10 @@ def on_disk(
     skeleton = skeleton_to_read(written)
     model = copy.copy(skeleton.model)
     if like is not None:
-        model._weight_conversions = _group_by_rule(skeleton, list(like))[2]
+        model._weight_conversions = group_by_rule(skeleton.model, list(like))[2]
     empty = {name: torch.empty(spec.shape, device="meta") for name, spec in table.items()}
     shapes = {name: tuple(tensor.shape) for name, tensor in revert_weight_conversion(model, empty).items()}
-    renamed, groups, _ = _group_by_rule(skeleton, list(shapes))
+    renamed, groups, _ = group_by_rule(skeleton.model, list(shapes))
     tensors = {name: ExportedTensor.from_table(new, table[new], read) for name, new in renamed.items() if new in table}
     covered = set(renamed.values())
 

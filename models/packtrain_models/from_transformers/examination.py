@@ -52,7 +52,7 @@ from packtrain_models.routing import ROUTER_LOGITS_REFUSAL
 
 _LENGTHS = (2 * SHORT + 1, SHORT - 2, SHORT + 2)
 _LOSS_TOLERANCE = 1e-4
-_GRADIENT_TOLERANCE = 2e-3  # relative to the norm, since deep random models amplify rounding
+GRADIENT_TOLERANCE = 2e-3  # relative to the norm, since deep random models amplify rounding
 _RANDOM = re.compile(r"(?!summary|classifier|encoder)\w*(drop|jitter)\w*")
 _AN_EXPERT = re.compile(r"experts\.\w*\d")
 
@@ -94,7 +94,7 @@ class _Mismatch(Exception):
 
 
 @contextlib.contextmanager
-def _on_one_thread() -> Iterator[None]:
+def on_one_thread() -> Iterator[None]:
     """The shrunk copy's operations are so small that threads would spend their time waiting for each other."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -115,7 +115,7 @@ def _findings(written: str) -> dict[str, Any]:
         )
     if raw.get("output_router_logits"):
         raise ModelError(ROUTER_LOGITS_REFUSAL)
-    with quietly(), _on_one_thread(), torch.random.fork_rng(devices=()), torch.enable_grad():
+    with quietly(), on_one_thread(), torch.random.fork_rng(devices=()), torch.enable_grad():
         torch.default_generator.manual_seed(0)
         settings, model = shrunk_model(raw)
         small = TransformersFamily().read(settings)
@@ -200,14 +200,18 @@ def _logit_rule(model: Any) -> LogitRule:
     raise ModelError("it changes its logits in another way than by a scale or a cap, which is not implemented")
 
 
+@torch.no_grad()
+def perturb(model: nn.Module) -> None:
+    """Add noise to the weights, so that no path is silent, as one behind a gate of zeros would be."""
+    for parameter in model.parameters():
+        inputs = math.prod(parameter.shape[1:] if parameter.ndim > 3 else parameter.shape[-1:])
+        parameter += torch.randn_like(parameter) * (0.1 if parameter.ndim < 2 else 0.5 * inputs**-0.5)
+
+
 def _run_in_transformers(model: Any, small: ModelConfig) -> _Reference:
     """Compute the reference on random documents, and check that the model is causal, stateless and not random."""
     vocab_size = small.vocab_size
-    with torch.no_grad():  # so that no path is silent, as one behind a gate of zeros or through small weights would be
-        for parameter in model.parameters():
-            parameter += torch.randn_like(parameter) * (
-                0.1 if parameter.ndim < 2 else 0.5 * parameter.shape[-1] ** -0.5
-            )
+    perturb(model)
     tokens, labels = torch.randint(min(3, vocab_size - 1), vocab_size, (2, 1, sum(_LENGTHS)))
     positions = torch.cat([torch.arange(length) for length in _LENGTHS])[None]
     documents = tokens.split(_LENGTHS, 1)
@@ -233,9 +237,9 @@ def _run_in_transformers(model: Any, small: ModelConfig) -> _Reference:
         raise ModelError(f"Transformers cannot train a shrunk copy of it ({in_one_line(error)})") from None
     if changed := [name for name, tensor in model.state_dict().items() if not tensor.equal(weights[name])]:
         raise ModelError(f"its forward pass changes {changed[0]}, which would depend on the layout; use another model")
-    if not _are_close(again, logits[0]):
+    if not are_close(again, logits[0]):
         raise ModelError("its forward pass is random, which would depend on the layout; turn its dropout off")
-    if not _are_close(with_another_end[:-1], logits[0][:-1]):
+    if not are_close(with_another_end[:-1], logits[0][:-1]):
         raise ModelError("its tokens see later ones, so it is not causal; if it has is_decoder, set that to true")
     gradients = {name: tensor.grad for name, tensor in model.named_parameters(remove_duplicate=False)}
     return _Reference(
@@ -247,7 +251,7 @@ def _run_in_transformers(model: Any, small: ModelConfig) -> _Reference:
     )
 
 
-def _are_close(ours: Tensor, theirs: Tensor) -> bool:
+def are_close(ours: Tensor, theirs: Tensor) -> bool:
     difference = (ours.detach().double() - theirs.detach().double()).norm()
     return bool(difference <= _LOSS_TOLERANCE * theirs.detach().double().norm())
 
@@ -312,7 +316,7 @@ def _kind_of_scores(small: ModelConfig, strategy: ForwardStrategy, expected: _Re
     if shapes != [(len(expected.batch.tokens), router.experts) for router in small.routers]:
         return None
     are_probabilities = all(
-        scores.min() >= 0 and _are_close(scores.sum(-1), torch.ones(scores.shape[:-1])) for scores in seen
+        scores.min() >= 0 and are_close(scores.sum(-1), torch.ones(scores.shape[:-1])) for scores in seen
     )
     return "probabilities" if are_probabilities else "logits"
 
@@ -330,7 +334,7 @@ def _other_mixing(small: ModelConfig, strategy: ForwardStrategy, expected: _Refe
     batch = expected.batch
     order = torch.randperm(len(batch.tokens))
     shuffled = replace(batch, tokens=batch.tokens[order], positions=batch.positions[order])
-    return None if _are_close(shard.hidden_states(shuffled), shard.hidden_states(batch)[order]) else "its other layers"
+    return None if are_close(shard.hidden_states(shuffled), shard.hidden_states(batch)[order]) else "its other layers"
 
 
 def _fastest_strategy(small: ModelConfig, rule: LogitRule, expected: _Reference) -> _Found:
@@ -376,7 +380,7 @@ def _leaking_classes(shard: TransformersShard, batch: TokenBatch) -> tuple[str, 
             by_document = shard.documents.one_at_a_time(module.forward, *arguments, **options)
             pairs = zip(tree_leaves(by_document), tree_leaves(result), strict=True)
             if not all(
-                _are_close(*pair) for pair in pairs if isinstance(pair[0], Tensor) and pair[0].shape == pair[1].shape
+                are_close(*pair) for pair in pairs if isinstance(pair[0], Tensor) and pair[0].shape == pair[1].shape
             ):
                 leaking[type(module).__name__] = None
         except Exception:  # its arguments cannot be cut into documents; if it does leak, the comparison shows that
@@ -410,7 +414,7 @@ def _compare_block_outputs(shard: TransformersShard, block_outputs: Sequence[Seq
         theirs = (
             torch.cat([output.flatten() for output in by_document]) if ours.ndim == 1 else torch.cat(by_document, -2)
         )
-        if not _are_close(ours, theirs):
+        if not are_close(ours, theirs):
             raise _Mismatch("its blocks' outputs would differ from Transformers'")
         ours.data.copy_(theirs)
 
@@ -429,7 +433,7 @@ def _compare(shard: TransformersShard, expected: _Reference) -> set[str]:
         module.register_forward_pre_hook(lambda called, _: uncalled.discard(names[called]))
     _compare_block_outputs(shard, expected.block_outputs)
     losses = shard(expected.batch, score=lambda outputs: outputs.token_losses())
-    if not _are_close(losses, expected.losses):
+    if not are_close(losses, expected.losses):
         raise _Mismatch("its losses would differ from Transformers'")
     losses.sum().backward()
     squared_error = squared_norm = 0.0
@@ -438,6 +442,6 @@ def _compare(shard: TransformersShard, expected: _Reference) -> set[str]:
         ours, theirs = (torch.zeros_like(parameter) if grad is None else grad for grad in (parameter.grad, theirs))
         squared_error += float((ours - theirs).square().sum())
         squared_norm += float(theirs.square().sum())
-    if not math.sqrt(squared_error) <= _GRADIENT_TOLERANCE * math.sqrt(squared_norm):
+    if not math.sqrt(squared_error) <= GRADIENT_TOLERANCE * math.sqrt(squared_norm):
         raise _Mismatch("its gradients would differ from Transformers'")
     return uncalled

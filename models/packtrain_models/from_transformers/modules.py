@@ -79,3 +79,11 @@ class ParameterHolder(nn.Module):
     def __init__(self, make: Callable[[], nn.Parameter]) -> None:
         super().__init__()
         self.parameter = make()
+
+
+def set_plain_attribute(model: nn.Module, name: str, value: Any) -> None:
+    """Replace a submodule or a buffer by a plain attribute, which torch does not know of."""
+    path, _, attribute = name.rpartition(".")
+    owner = model.get_submodule(path)
+    delattr(owner, attribute)
+    vars(owner)[attribute] = value

@@ -25,10 +25,12 @@ from packtrain_models.from_transformers.modules import (
     OutputLayerExit,
     ParameterHolder,
     ReachedTheOutputLayer,
+    set_plain_attribute,
 )
 from packtrain_models.from_transformers.skeleton import Skeleton
 from packtrain_models.layers.execution import Execution, sharding_of
 from packtrain_models.layers.experts import Experts
+from packtrain_models.layers.image_rows import with_image_rows
 from packtrain_models.layers.model import ModelShard, StagePart
 from packtrain_models.layers.output_layer import OutputLayer
 from packtrain_models.layers.vocabulary import VocabEmbedding
@@ -86,7 +88,7 @@ class TransformersShard(ModelShard):
             module._parameters.clear()
             module.routed = experts.RoutedExperts(config, execution, router, skeleton, strategy.scores)
         self.output = OutputLayer(None, config, execution, embedding, skeleton.head_bias)
-        _set_plain_attribute(self.model, skeleton.head, OutputLayerExit(execution.dtype))
+        set_plain_attribute(self.model, skeleton.head, OutputLayerExit(execution.dtype))
         self._place_the_buffers(skeleton)
         self._wrap_the_passes(strategy)
         if self._left_out:
@@ -157,7 +159,7 @@ class TransformersShard(ModelShard):
                 self._buffers_in_use[name] = in_use = saved.to(dtype)
             else:
                 in_use = torch.empty(buffer.shape, dtype=dtype).copy_(buffer)
-            _set_plain_attribute(self.model, name, in_use)
+            set_plain_attribute(self.model, name, in_use)
 
     def take_buffers(self) -> None:
         for name, in_use in self._buffers_in_use.items():
@@ -227,12 +229,29 @@ class TransformersShard(ModelShard):
     def hidden_states(self, batch: TokenBatch, x: Tensor | None = None) -> Tensor:
         """Return [tokens, hidden] after the model's own final norm."""
         (self.documents.current,) = self.begin_pass(batch)
+        if (features := self.image_features(batch)) is not None:
+            return self._run_with_images(batch, features)
         if self._is_packed:
             return self._run(input_ids=batch.tokens[None], position_ids=batch.positions[None])
         documents = batch.tokens.split(batch.lengths)
         return torch.cat(lockstep.in_lockstep([functools.partial(self._run, input_ids=x[None]) for x in documents]))
 
-    def _run(self, **inputs: Tensor) -> Tensor:
+    def _run_with_images(self, batch: TokenBatch, features: Tensor) -> Tensor:
+        """Run the packed pass with the images' features, as Transformers' whole model calls its text model."""
+        assert batch.images is not None
+        _, _, rows, grid, _ = batch.images
+        inputs: dict[str, Any] = {"position_ids": batch.positions[None] if grid is None else grid.T[:, None]}
+        if len(features) > 1:
+            deep = features[1:].index_select(1, rows[rows >= 0])
+            inputs |= {"visual_pos_masks": rows[None] >= 0, "deepstack_visual_embeds": list(deep)}
+
+        def replace_rows(_: nn.Module, __: Any, x: Tensor) -> Tensor:
+            return with_image_rows(x[0], features[0], batch, self.execution.tensor_group)[None]
+
+        with self.model.get_input_embeddings().register_forward_hook(replace_rows):
+            return self._run(input_ids=batch.tokens[None], **inputs)
+
+    def _run(self, **inputs: Any) -> Tensor:
         try:
             self.model.forward(**inputs, use_cache=False)
         except ReachedTheOutputLayer as reached:
@@ -242,11 +261,3 @@ class TransformersShard(ModelShard):
 
 def _wrap(module: nn.Module, wrapper: Callable[..., Any]) -> None:
     module.forward = functools.partial(wrapper, module.forward)
-
-
-def _set_plain_attribute(model: nn.Module, name: str, value: Any) -> None:
-    """Replace a submodule or a buffer by a plain attribute, which torch does not know of."""
-    path, _, attribute = name.rpartition(".")
-    owner = model.get_submodule(path)
-    delattr(owner, attribute)
-    vars(owner)[attribute] = value

@@ -19,6 +19,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from transformers.pytorch_utils import Conv1D
 
 from packtrain_models.errors import ModelError
+from packtrain_models.from_transformers.text_alone import causal_model_class, is_an_inner_text_model
 
 
 @contextlib.contextmanager
@@ -72,10 +73,13 @@ def make_model(raw: Mapping[str, Any], device: str, dtype: torch.dtype = torch.f
     config = transformers_config(raw)
     if config.is_encoder_decoder:
         raise ModelError(f"model_type {config.model_type!r} has an encoder, so it is no causal language model; use one")
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    is_inner = type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    if is_inner and not is_an_inner_text_model(config):
         raise ModelError(f"model_type {config.model_type!r} is no causal language model in Transformers; use one")
     try:
         with quietly(), _disable_current_modes(), torch.device(device):
+            if is_inner:
+                return causal_model_class(type(config))._from_config(config, dtype=dtype, **options)
             return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False, **options)
     except Exception as error:
         raise ModelError(f"Transformers cannot build this model ({in_one_line(error)}); correct its config") from None

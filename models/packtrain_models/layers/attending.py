@@ -9,6 +9,7 @@ from packtrain_models.devices.segments import Scores, attend_by_part_kernel
 from packtrain_models.layers.ancestors import part_kernel
 from packtrain_models.layers.context_attention import attend_in_context
 from packtrain_models.layers.execution import Execution
+from packtrain_models.layers.look_ahead import LookingAhead
 from packtrain_models.layers.passes import TilePass
 
 
@@ -37,6 +38,9 @@ def attend(
         key_store = None if current.key_stores is None else current.key_stores[leaf]
         return attend_in_context(q, k, v, tile, key_store, scores, execution, sinks)
     documents = current.batch.segments
+    if (images := current.batch.images) and images.look_ahead and current.vision and current.vision.looks_ahead(window):
+        ahead = LookingAhead(part_kernel(q, scores, execution.fast_paths), images.look_ahead)
+        return attend_by_part_kernel(q, k, v, documents, scores, ahead, sinks)
     if cap or sinks is not None or current.batch.prefixes:
         kernel = part_kernel(q, scores, execution.fast_paths)
         return attend_by_part_kernel(q, k, v, documents, scores, kernel, sinks)

@@ -254,6 +254,11 @@ def repeated_by_the_group(function: Callable[[Tensor], Tensor], x: Tensor, group
     return _LocalTokens.apply(function(_AllTokens.apply(x, group)), group)
 
 
+def local_tokens(x: Tensor, group: TensorGroup) -> Tensor:
+    """Keep this rank's tokens of a result that every rank has computed. Every rank gets the whole gradient."""
+    return _LocalTokens.apply(x, group) if group.sequence else x
+
+
 def all_tokens(x: Tensor, group: TensorGroup) -> Tensor:
     """All-gather a micro-batch's tokens for a computation that every rank then repeats."""
     return _AllTokens.apply(x, group) if group.sequence else x

@@ -15,6 +15,7 @@ from packtrain_models.batch import TokenBatch
 from packtrain_models.config import ModelConfig
 from packtrain_models.layers.attention import AttentionLayer
 from packtrain_models.layers.execution import Execution
+from packtrain_models.layers.image_rows import with_image_rows
 from packtrain_models.layers.linear import ColumnLinear
 from packtrain_models.layers.mlp import MlpLayer
 from packtrain_models.layers.model import ModelShard, StagePart
@@ -98,7 +99,9 @@ class DecoderShard(ModelShard):
     def hidden_states(self, batch: TokenBatch, x: Tensor | None = None) -> Tensor:
         tiles = self.begin_pass(batch)
         if self.embedding is not None:
+            features = self.image_features(batch)
             x = self._embed(self.embedding, batch)
+            x = x if features is None else with_image_rows(x, features[0], batch, self.execution.tensor_group)
         assert x is not None
         if len(tiles) == 1:
             tiles = [replace(tiles[0], angles=angles_of(self._ropes, tiles[0].batch))]

@@ -30,6 +30,7 @@ class ModelShard(nn.Module, abc.ABC):
     """One rank's shard of one pipeline stage. Between stages, activations are [tokens, hidden]."""
 
     output: OutputLayer | None  # on the last stage
+    tower: nn.Module | None  # on the first stage of a model that reads images
     # Where a pass loops over the tokens or over chunks of them, the most that the memory estimate should give it.
     most_tokens_to_measure: int | None = None
 
@@ -39,9 +40,12 @@ class ModelShard(nn.Module, abc.ABC):
         self.execution = execution
         self.layers = stage.layers
         # The table's buffers in fp32, which `take_buffers` puts to use. Every stage holds them all.
+        of_the_tower = [name for name, spec in config.vision.table.items() if spec.buffer] if config.vision else []
         self.stored_buffers = {
-            name: torch.zeros(config.parameters[name].shape, dtype=torch.float32) for name in config.added_buffers
+            name: torch.zeros(config.parameters[name].shape, dtype=torch.float32)
+            for name in (*config.added_buffers, *of_the_tower)
         }
+        self.register_module("tower", None)  # it comes first among the parameters, as its gradients come last
         self.routers = Routers(config, self.stored_buffers, execution.context_group)
 
     def forward(
@@ -66,7 +70,12 @@ class ModelShard(nn.Module, abc.ABC):
         """Start a forward pass, and return its state for each of the batch's tiles."""
         if self.execution.offloader:
             self.execution.offloader.begin_pass()
-        return list(map(TilePass, batch.tiles, self.routers.begin_pass(batch.tiles)))
+        routings = self.routers.begin_pass(batch.tiles)
+        return [TilePass(*each, self.config.vision) for each in zip(batch.tiles, routings, strict=True)]
+
+    def image_features(self, batch: TokenBatch) -> Tensor | None:
+        """Run the vision tower, if this stage has one. Call this before the embeddings."""
+        return self.tower(batch.images) if self.tower is not None and batch.images else None
 
     def take_buffers(self) -> None:
         """Put `stored_buffers` to use. The engine calls this once it has filled them."""
@@ -78,6 +87,10 @@ class ModelShard(nn.Module, abc.ABC):
     def blocks_used_whole(self) -> Sequence[nn.Module]:
         """Return the modules whose parameters ZeRO-3 must gather all at once, and not submodule by submodule."""
         return ()
+
+    def modules_used_whole(self) -> Sequence[nn.Module]:
+        """Return `blocks_used_whole` and any vision tower, whose modules are called once for each image, or never."""
+        return [*self.blocks_used_whole(), *([] if self.tower is None else [self.tower])]
 
     @abc.abstractmethod
     def timed_layers(self) -> Mapping[nn.Module, int]:

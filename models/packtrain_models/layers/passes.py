@@ -9,6 +9,7 @@ from packtrain_models.batch import TokenBatch
 from packtrain_models.layers.context_attention import KeyStore
 from packtrain_models.layers.rope import Angles
 from packtrain_models.layers.routers import Routing
+from packtrain_models.vision import Vision
 
 
 @dataclass(frozen=True)
@@ -20,5 +21,6 @@ class TilePass:
 
     batch: TokenBatch  # the tile
     routing: Routing | None = None  # in a model with experts
+    vision: Vision | None = None
     angles: Angles = field(default_factory=dict)
     key_stores: Mapping[int, KeyStore] | None = None  # the current layer's by leaf, where there are several tiles

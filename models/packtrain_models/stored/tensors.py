@@ -149,9 +149,17 @@ def as_bytes(values: Tensor, dtype: str) -> memoryview:
     return values.to(torch_type(dtype)).reshape(-1).contiguous().view(torch_type("U8")).numpy().data
 
 
+def is_in_an_inner_text_model(name: str) -> bool:
+    """Whether this name lies within the text model of a multimodal model."""
+    return "language_model." in name or name.startswith("model.text_model.")
+
+
 def text_name(name: str) -> str:
     """Return the name that a tensor of a multimodal checkpoint would have in its text model alone.
 
-    Transformers 4 wrote `language_model.model.layers`, and 5 writes `model.language_model.layers`.
+    Transformers 4 wrote `language_model.model.layers`, and 5 writes `model.language_model.layers`. SmolVLM
+    has `model.text_model.layers`.
     """
-    return re.sub(r"^(model\.)?language_model\.(model\.)?", "model.", name).replace("model.lm_head.", "lm_head.", 1)
+    return re.sub(r"^(?:(?:model\.)?language_model|model\.text_model)\.(model\.)?", "model.", name).replace(
+        "model.lm_head.", "lm_head.", 1
+    )

@@ -19,7 +19,7 @@ from packtrain_models.files.peft_experts import in_peft_layout
 from packtrain_models.files.peft_export import adapter_contents
 from packtrain_models.files.peft_settings import multimodal_name
 from packtrain_models.parameters import new_rows_name
-from packtrain_models.published import around_text_config
+from packtrain_models.published import around_text_config, whole_config
 from packtrain_models.registry import read_config
 from packtrain_models.stored.tensors import ExportedTensor
 
@@ -32,7 +32,13 @@ Frozen = ReadBox  # reads a tensor that no checkpoint holds from the run's initi
 
 
 def _base_config(checkpoint: StoredCheckpoint) -> ModelConfig:
-    return read_config(checkpoint.about["config"], checkpoint.about.get("implementation", "native"))
+    about = checkpoint.about
+    config = read_config(about["config"], about.get("implementation", "native"))
+    if not (trains := about.get("identity", {}).get("model.vision")):
+        return config
+    from packtrain_models.from_transformers.tower import read_vision
+
+    return replace(config, vision=read_vision(whole_config(about["multimodal"]), trains))
 
 
 def config_of(checkpoint: StoredCheckpoint) -> ModelConfig:
@@ -130,7 +136,10 @@ class MergedWeights:
             )
 
         contents = adapter_contents(self.config).items()
-        return {PEFT_PREFIX + (multimodal_name(key) if is_multimodal else key): written(name) for key, name in contents}
+        return {
+            PEFT_PREFIX + (multimodal_name(key, self.config.vision) if is_multimodal else key): written(name)
+            for key, name in contents
+        }
 
     def _put_new_rows(self, name: str, box: Box, values: np.ndarray) -> None:
         if new_rows_name(name) in self.config.parameters:

@@ -123,12 +123,15 @@ def tensors_on_disk(
     config: ModelConfig, read: ReadRows, is_untied: bool, names: Mapping[str, str] | None
 ) -> dict[str, ExportedTensor]:
     """Return the model's own tensors as Transformers saves them, or under `names` if those are given."""
+    of_the_tower = config.vision.table if config.vision else {}
+    of_the_text_model = {name: spec for name, spec in config.base_parameters.items() if name not in of_the_tower}
     try:
-        tensors = dict(config.architecture.on_disk(config.base_parameters, read, names))
+        tensors = dict(config.architecture.on_disk(of_the_text_model, read, names))
     except ModelError as error:
         raise InputError(f"this model cannot be exported: {error}") from None
     tensors |= {
-        name: ExportedTensor.from_table(name, config.parameters[name], read) for name in config.added_parameters
+        name: ExportedTensor.from_table(name, config.parameters[name], read)
+        for name in (*of_the_tower, *config.added_parameters)
     }
     if is_untied:
         output = config.architecture.output

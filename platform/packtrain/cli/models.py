@@ -114,6 +114,9 @@ def generate(
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
     seed: int = 0,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, even if there is a chat template.")] = False,
+    image: Annotated[
+        list[str] | None, typer.Option(metavar="FILE", help="Show this image before the prompt, or at its <image>.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Sample from a model, through its chat template if it has one."""
@@ -125,7 +128,9 @@ def generate(
         raise InputError("give either a PROMPT or --prompts FILE")
     asked = [prompt or ""] if prompts is None else read_prompts(prompts)
     with Task("generating", len(asked) if len(asked) > 1 else None) as task:
-        for each, text in zip(asked, generate_each(model, asked, max_tokens, temperature, seed, raw), strict=True):
+        for each, text in zip(
+            asked, generate_each(model, asked, max_tokens, temperature, seed, raw, image or ()), strict=True
+        ):
             task.advance()
             if prompts is None:
                 emit(as_json, {"text": text}, printable(text))

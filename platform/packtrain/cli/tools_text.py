@@ -108,6 +108,8 @@ def layouts(result: dict[str, Any], top: int) -> str:
     parts = [f"The longest sample that fits has {result['longest']:,} tokens."] if "longest" in result else []
     if teacher := result.get("teacher"):
         parts += [_teacher(teacher), ""]
+    if tower := result.get("tower"):
+        parts += [_tower(tower), ""]
     if samplers := result.get("samplers"):
         parts += [_samplers(samplers), ""]
     parts.append(_layouts(result, top))
@@ -115,6 +117,15 @@ def layouts(result: dict[str, Any], top: int) -> str:
         heading = f"From iteration {each['start']:,}, a phase has a layout of its own. Below, that is iteration 1."
         parts += ["", heading, _layouts(each, top)]
     return "\n".join(parts)
+
+
+def _tower(tower: dict[str, Any]) -> str:
+    return (
+        f"The vision tower and the projector have {tower['parameters'] / 1e6:,.0f} million parameters. "
+        "The memory below is for samples that are all images.\n"
+        f"The speeds are for text. Each token of an image takes {tower['token_flops'] / 1e9:,.1f} GFLOP more, which is "
+        f"{tower['times_the_text']:.1f} times what the text model's layers take for it."
+    )
 
 
 def _samplers(samplers: dict[str, Any]) -> str:

@@ -10,8 +10,8 @@ from packtrain.data.cache.access import Cache
 from packtrain.data.cache.checksums import DamagedCache
 from packtrain.data.cache.corpus import SELECTION_VERSION, Corpus, CorpusBuilder, ReportProgress
 from packtrain.data.cache.files import cache_root, key_of, listed_keys
+from packtrain.data.cache.image_store import ImageImporter, store_in
 from packtrain.data.cache.reading import Tokenizing
-from packtrain.data.cache.store import FOLDER, Store
 from packtrain.data.cache.token_files import disk_budget
 from packtrain.data.documents.sources import list_inputs
 from packtrain.data.documents.tokenizer import Codec, codec_of
@@ -24,7 +24,7 @@ from packtrain.errors import InputError
 from packtrain.recipe.cadence import Cadence
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sections import ENDLESS, Source, SourceWithNumbers
-from packtrain.storage.location import Location, make_room_for_open_files
+from packtrain.storage.location import make_room_for_open_files
 from packtrain.text.progress import Task
 
 _FEW_SOURCES = 100
@@ -121,11 +121,16 @@ def prepare_data(
 
 
 def _cache(recipe: Recipe, root: Path, fills_the_store: bool, source_bytes: int) -> Cache:
-    if not (folder := recipe.data.store or recipe.run.dir):
+    if not (store := store_in(recipe.data.store or recipe.run.dir)):
         return Cache(root)
-    store = Store(Location.of(folder) / FOLDER)
     publishes = fills_the_store and bool(recipe.data.store or not store.folder.is_local)
     return Cache(root, store, publishes, not publishes or source_bytes <= disk_budget(recipe.data.disk_budget_gb, root))
+
+
+def importer_beside_the_corpus(recipe: Recipe, codec: Codec, root: Path) -> ImageImporter | None:
+    """Return the importer for the images of tasks and of a `Trainer`'s rows, or None if the model reads none."""
+    cache = Cache(root, store_in(recipe.data.store or recipe.run.dir))
+    return ImageImporter(cache, codec.images.most_pixels, publishes=True) if codec.images else None
 
 
 def _prepare(

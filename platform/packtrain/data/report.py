@@ -9,10 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from packtrain.data.cache.image_store import stored_size
+from packtrain.data.cache.token_files import TokenFiles
 from packtrain.data.documents.tokenizer import Codec
 from packtrain.data.order.samples import IGNORE, Rows
 from packtrain.data.prepare import PreparedData
 from packtrain.data.steps.rows import StepRows
+from packtrain_models.image_marks import images_in
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -111,7 +114,7 @@ def describe_batch(data: PreparedData, parts: Iterable[Rows]) -> Iterator[str]:
             # A token is trained where it is the label of the position before it.
             tokens = ids[each.start : end].tolist() + ([int(labels[end - 1])] if labels[end - 1] != IGNORE else [])
             trained = [False, *(labels[each.start : end] != IGNORE).tolist()]
-            yield _marked(data.codec, tokens, trained)
+            yield _marked(data.codec, tokens, trained, TokenFiles(data.root, data.plan.store, 0))
 
 
 def describe_step(rows: StepRows, codec: Codec) -> Iterator[str]:
@@ -130,7 +133,19 @@ def _numbers(at_trained_tokens: Mapping[str, np.ndarray]) -> str:
     return "".join(f", {printable(name)} {' to '.join(f'{end:.4g}' for end in ends)}" for name, ends in ranges)
 
 
-def _marked(codec: Codec, tokens: list[int], trained: list[bool]) -> str:
+def _marked(codec: Codec, tokens: list[int], trained: list[bool], files: TokenFiles | None = None) -> str:
+    """Return the text of a document, with each image's key, size and tokens in the place of those tokens."""
+    shown = ""
+    done = 0
+    for image in images_in(np.array(tokens, np.int64)):
+        size = "{} x {} pixels, ".format(*stored_size(files, image.key)) if files else ""
+        shown += _marked_text(codec, tokens[done : image.start], trained[done:])
+        shown += f"⟨image {image.key[:8]}: {size}{image.tokens} tokens⟩"
+        done = image.stop
+    return shown + _marked_text(codec, tokens[done:], trained[done:])
+
+
+def _marked_text(codec: Codec, tokens: list[int], trained: list[bool]) -> str:
     decode = codec.tokenizer.decode
     runs = itertools.groupby(zip(tokens, trained, strict=False), key=lambda pair: pair[1])
     pieces = ((marked, decode([token for token, _ in run], skip_special_tokens=False)) for marked, run in runs)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from packtrain.data.prepare import importer_beside_the_corpus
 from packtrain.data.steps.reading import ParsedRows, read_rows
 from packtrain.data.steps.settings import StepSettings
 from packtrain.driver.requests import Requests, ScoreRequest, StepRequest
@@ -16,7 +17,8 @@ from packtrain.plugins.objectives import REFERENCE, ObjectiveCode
 def checked_rows(rows: Iterable[Any], requests: Requests, objective: ObjectiveCode | None) -> ParsedRows:
     """Read rows that the next step is to train on, or without an objective rows that are only to be scored."""
     prepared = requests.prepared
-    read = read_rows(rows, prepared.data.codec, objective)
+    codec = prepared.data.codec
+    read = read_rows(rows, codec, objective, importer_beside_the_corpus(prepared.recipe, codec, prepared.data.root))
     seq_len = prepared.data.plan.phase(requests.iteration + 1).seq_len
     vocab_size = prepared.scorer.vocab_size if objective and prepared.scorer else prepared.config.vocab_size
     if problem := read.rows.problem(seq_len, vocab_size):

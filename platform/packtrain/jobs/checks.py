@@ -27,6 +27,7 @@ from packtrain.model.files import OutOfReach, weights_folder
 from packtrain.model.trained import check_later_models, trained_config
 from packtrain.plugins.graders import load_grader
 from packtrain.plugins.objectives import ObjectiveCode, load_objective
+from packtrain.preparation.images import with_vision_stated
 from packtrain.preparation.scorer import PreparedScorer
 from packtrain.recipe.inputs import named_inputs
 from packtrain.recipe.paths import named_functions
@@ -164,6 +165,7 @@ def _is_a_folder_here(name: str) -> bool:
 
 
 def _model(recipe: Recipe, objective: ObjectiveCode) -> tuple[ModelConfig, Codec]:
+    recipe = with_vision_stated(recipe)
     config = trained_config(recipe, objective=objective)
     check_layouts(recipe, config)
     check_later_models(recipe, config, objective)

@@ -21,7 +21,11 @@ def tile_count(recipe: Recipe, config: ModelConfig, layout: Layout, device: str,
     Even a short or empty micro-batch has that many, since ranks may exchange tokens in each tile. Tiles change the
     bits, so an exact run has them whatever it is asked to recompute.
     """
-    if not (recipe.train.exact or recipe.memory.recomputation == "full") or not config.architecture.takes_tiles:
+    if (
+        not (recipe.train.exact or recipe.memory.recomputation == "full")
+        or not config.architecture.takes_tiles
+        or config.looks_ahead
+    ):
         return 1
     for_a_sample = DEVICES[device].tiles(recipe.data.seq_len, layout.context)
     return micro * for_a_sample if for_a_sample > 1 else 1

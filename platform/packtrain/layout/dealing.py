@@ -25,7 +25,12 @@ _ATTENTION_SLOWNESS = 1.6  # attention's kernels reach about 0.6 of the rate of 
 
 
 def rows_differ_in_cost(config: ModelConfig, seq_len: int) -> bool:
-    """Return whether a sample of one document costs so much more than one of short documents that dealing pays."""
+    """Return whether a sample of one document costs so much more than one of short documents that dealing pays.
+
+    That is always so where some samples may hold images.
+    """
+    if config.vision:
+        return True
     return config.attention_flops([seq_len]) > _LEAST_ATTENTION_SHARE * config.token_flops * seq_len
 
 

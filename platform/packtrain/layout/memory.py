@@ -61,7 +61,9 @@ def is_plainly_small(recipe: Recipe, config: ModelConfig, layout: Layout, micro:
 
 def generous_bound(recipe: Recipe, config: ModelConfig, layout: Layout, micro: int) -> float:
     """Return a number of bytes that a rank's tensors stay far below, without importing torch."""
-    if config.implementation != "native":  # torch is imported already, and nothing is known of what the layers keep
+    if (
+        config.implementation != "native" or config.vision
+    ):  # torch is imported already, and nothing is known of what the layers keep
         return math.inf
     length = recipe.data.seq_len
     parameters, values_of_a_token = _coarse_sizes(config, length)

@@ -219,6 +219,11 @@ def layout_refusal(layout: Layout, config: ModelConfig) -> str | None:
     needs = TrainingNeeds(layout.tensor, layout.pipeline, expert=layout.expert, context=layout.context)
     if refusal := config.architecture.refusal(needs):
         return refusal
+    if layout.context > 1 and config.looks_ahead:
+        return (
+            f"parallel.context is {layout.context}, but this model's image tokens see later ones, which is not "
+            "implemented across ranks; remove it"
+        )
     for key, size in config.tensor_limits.items():
         if layout.tensor > size:
             return f"parallel.tensor is {layout.tensor} but the model's {key} is {size}; use {size} or less"

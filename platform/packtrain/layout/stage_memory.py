@@ -142,6 +142,8 @@ class StageMemory:
             others = self._of_other_micro_batches(turn)
             in_turn = *self._in_the_blocks(turn), *self._in_the_loss(turn), *self._in_the_embeddings(turn)
             moments += [_Moment(activations + others, *rest) for activations, *rest in in_turn]
+            if self._config.vision:
+                moments.append(_Moment(max(others, self._in_the_tower(turn.tokens)), 0, self._other_ends))
         peak = max(moments, key=sum)
         # All of an iteration's micro-batches are on the device from its start, with another model's scores.
         scores = 8 * setting.top_classes * self._rows * setting.local_length * self._is_last
@@ -163,7 +165,18 @@ class StageMemory:
         kept = self._residual * (1 - self._is_first) if self._setting.offloads else self._blocks.kept
         waiting = self._blocks.deferred + self._waiting_logits
         ahead = shared.per_token + kept + self._residual
-        return shared.fixed + turn.tokens_ahead * ahead + turn.tokens_waiting * waiting
+        vision = self._config.vision
+        tower_keeps = vision and vision.trains == "all" and self._setting.recompute != "full"
+        of_the_tower = self._in_the_tower(turn.tokens + turn.tokens_ahead) if tower_keeps else 0
+        return shared.fixed + turn.tokens_ahead * ahead + turn.tokens_waiting * waiting + of_the_tower
+
+    def _in_the_tower(self, tokens: int) -> float:
+        """Return the most bytes that a vision tower has in use for this many tokens, if all of them are of images."""
+        vision = self._config.vision
+        if not (vision and self._is_first):
+            return 0
+        setting = self._setting
+        return setting.width * vision.activation_values(tokens * setting.context)
 
     @property
     def _at_the_ends(self) -> float:

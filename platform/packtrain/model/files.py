@@ -61,8 +61,8 @@ TEMPLATE_FILES = (
     "processor_config.json",
 )
 VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
-SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES, *TEMPLATE_FILES)
-# Of a multimodal model. They come with its weights, since only an export needs them.
+SMALL_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES, *TEMPLATE_FILES, "preprocessor_config.json")
+# Of a multimodal model. They come with its weights too, for an export.
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 FILES_OF = {
     "files": SMALL_FILES,
@@ -105,7 +105,7 @@ def model_config(model: Model) -> ModelConfig:
         config = family.read(stated)
         if unknown := family.unread_keys(changes):
             raise ModelError(f"{unknown[0]} is not a config key that Packtrain implements; remove it from model.config")
-        if unknown := family.unread_keys(stated):
+        if (unknown := family.unread_keys(stated)) and not model.reads_images:  # such configs list many old defaults
             warnings.warn(f"{where}: {', '.join(unknown)}: not used, as in Transformers' own model", stacklevel=1)
         return config
     except ModelError as error:

@@ -11,6 +11,7 @@ from packtrain.errors import InputError
 from packtrain.model.files import adapter_folder, model_config, published_config, with_the_code_of_its_run
 from packtrain.model.groups import check_groups
 from packtrain.model.reward_head import with_a_reward_head
+from packtrain.model.vision import with_tower
 from packtrain.plugins.objectives import ObjectiveCode, load_objective
 from packtrain.plugins.optimizers import with_slots_of
 from packtrain.plugins.own_optimizer import load_optimizer
@@ -53,7 +54,7 @@ def trained_config(
     Without `new_tokens`, which only the tokenizer can tell, the result serves for estimates and early checks.
     """
     model = recipe.at(iteration).model
-    config = _checked(model, model_config(model)).with_new_tokens(new_tokens or ())
+    config = with_tower(recipe, _checked(model, model_config(model))).with_new_tokens(new_tokens or ())
     use = TrainingNeeds(
         seq_len=max(each.data.seq_len for each in recipe.by_phase().values() if each.model == model),
         adds_tokens=config.vocab_size > (config.initial_vocab_size or config.vocab_size),
@@ -69,9 +70,8 @@ def trained_config(
     try:
         if recipe.lora:
             adapter = _adapter(recipe.lora, config, knows_new_tokens=new_tokens is not None)
-            config = with_lora(
-                config, adapter.modules, adapter.rank, adapter.scale, adapter.in_full, adapter.exceptions
-            )
+            in_full = [*adapter.in_full, *(config.vision.projector if config.vision else ())]
+            config = with_lora(config, adapter.modules, adapter.rank, adapter.scale, in_full, adapter.exceptions)
             config = _with_lora_settings(config.with_kept_tokens(adapter.token_ids), adapter, recipe.lora)
         key = "objective.kind"
         if objective.kind == "reward":
@@ -143,7 +143,7 @@ def _with_any_quantization(model: Model, config: ModelConfig) -> ModelConfig:
     quantization = quantization_named(model.quantize) if model.quantize else stored_in
     if not quantization:
         return config
-    modules = projections(config)
+    modules = [module for module in projections(config) if not (config.vision and config.vision.owns(module))]
     if stored_in:
         stated = quantization_config(published)
         skipped = [f".{text_name(str(each))}." for each in stated.get("llm_int8_skip_modules") or ()]
@@ -184,6 +184,12 @@ def _adapter(lora: Lora, config: ModelConfig, knows_new_tokens: bool) -> Adapter
     if (folder := adapter_folder(lora)) is None:
         rank = lora.rank or DEFAULT_RANK
         in_full = tensors_of_modules(config, lora.modules_to_save)
+        if frozen := [
+            name
+            for name in in_full
+            if config.vision and config.vision.owns(name) and not config.parameters[name].trains
+        ]:
+            raise ModelError(f"modules_to_save has {frozen[0]}, which model.vision leaves frozen; set that to all")
         modules = [each for each in projections(config, lora.targets) if weight_name(config, each) not in in_full]
         if not modules:
             raise ModelError("modules_to_save has every one of the targets; leave some to LoRA, or use model.freeze")

@@ -43,7 +43,9 @@ class Untrained:
         if not is_multimodal(published):
             return cls(tensors, is_whole=is_whole)
         names = {name: each.name for name, each in stored_tensors(folder).items()}
-        return cls(tensors, names, _processor_files(folder), is_whole)
+        if config.vision:
+            names |= {new: names[name] for name, new in config.vision.names_in_memory(list(names)).items()}
+        return cls(tensors, names, processor_files(folder), is_whole)
 
     @classmethod
     def kept_by(cls, run: Location) -> Untrained | None:
@@ -59,14 +61,14 @@ class Untrained:
         stated = read_json(folder / _NAMES)
         has_tensors = any(name.endswith(".safetensors") for name in files)
         tensors = {each.name: each for each in stored_tensors(folder).values()} if has_tensors else {}
-        return cls(tensors, stated["names"], _processor_files(folder), stated["is_whole"])
+        return cls(tensors, stated["names"], processor_files(folder), stated["is_whole"])
 
 
 def _is_in_a_text_layer(name: str) -> bool:
     return bool(re.match(r"(model\.|language_model\.)*layers\.\d+\.", name))
 
 
-def _processor_files(folder: Path) -> dict[str, bytes]:
+def processor_files(folder: Path) -> dict[str, bytes]:
     """Read the processor's files, without any chat template in its config, which would hide the trained one."""
     files = {name: (folder / name).read_bytes() for name in files_matching(folder, PROCESSOR_FILES)}
     stated = read_json(folder / "processor_config.json") if "processor_config.json" in files else {}

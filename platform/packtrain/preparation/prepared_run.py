@@ -39,6 +39,7 @@ from packtrain.plugins.optimizers import AdamW, UpdateRule, with_slots_of
 from packtrain.plugins.own_optimizer import load_optimizer, optimizer_digest
 from packtrain.plugins.user_code import import_model_code
 from packtrain.preparation.balance import check_balance
+from packtrain.preparation.images import with_vision_stated
 from packtrain.preparation.initial_weights import (
     check_base,
     refuse_quantising_a_merge,
@@ -89,6 +90,7 @@ class PreparedRun:
         `trains` is false where the model is only to be scored. `source` is by default the recipe's own.
         """
         source = source or step_source_of(recipe)
+        recipe = with_vision_stated(recipe)
         objective = load_objective(recipe.full_objective)
         config = trained_config(recipe, objective=objective)
         check_layouts(recipe, config)
@@ -224,6 +226,7 @@ class PreparedRun:
             **({"model.trainable_token_ids": self.config.kept_tokens} if self.config.kept_tokens else {}),
             "lora.source": adapter_digest(self.adapter) if self.adapter else None,
             **(self.scorer.input_digests if self.scorer else {}),
+            **({"model.processor": images.files.identity} if (images := self.data.codec.images) else {}),
             **self.data.identity,
             "data.sources": self.data.digests,
         }
@@ -270,6 +273,7 @@ def stated_identity(recipe: Recipe, config: ModelConfig, objective: ObjectiveCod
         **({"model.implementation": config.implementation} if config.implementation != "native" else {}),
         **({"model.code": recipe.model.code} if recipe.model.code else {}),
         **({"model.quantize": config.quantization.name} if config.quantization else {}),
+        **({"model.vision": config.vision.trains} if config.vision else {}),
         "lora.alpha": f"{config.lora_scale} times the rank" if recipe.lora else None,
         **({"lora.dropout": config.lora_dropout} if config.lora_dropout else {}),
         "moe.balance": None if config.balance == "none" else config.balance,

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from packtrain.data.documents.tokenizer import Codec
+from packtrain.data.prepare import importer_beside_the_corpus
 from packtrain.data.tasks.encoding import Encoder, encode_questions
 from packtrain.data.tasks.generated import read_generated_task
 from packtrain.data.tasks.prompts import PromptEncoder
@@ -40,7 +41,7 @@ def read_questions(
             raise InputError(f"objective.kind {objective.kind} has a metric {field}, as evaluation has; rename it")
     longest = max(recipe.at(1).data.seq_len, min(config.max_position_embeddings, _ALWAYS_FITS))
     has_a_template = "chat_template.jinja" in exported or bool(codec.named_templates)
-    encoder = Encoder(codec, longest, config.vocab_size)
+    encoder = Encoder(codec, longest, config.vocab_size, importer_beside_the_corpus(recipe, codec, cache))
     questions = encode_questions(section, encoder, cache, has_a_template, end_tokens_of(exported, codec))
     generated = []
     for number, task in enumerate(section.tasks):

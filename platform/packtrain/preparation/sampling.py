@@ -17,6 +17,8 @@ def load_reward(section: Rollouts) -> GraderCode:
 
 
 def refuse_what_cannot_be_sampled(config: ModelConfig) -> None:
+    if config.vision:
+        raise InputError("sampling is not implemented for a model that reads images; set model.vision=none")
     if unexportable_biases(config):
         raise InputError(
             f"model_type {config.model_type} has no place for the bias of moe.balance=bias, so a sampler would choose "

@@ -20,7 +20,19 @@ _OF_GENERATING = ("code_path", "max_tokens", "stop", "timeout")
 class TaskSource(Source):
     """The readers give all fields of its records."""
 
-    parts = ("prompt", "choices", "answer", "passage", "input", "context", "system", "history", "tools", "documents")
+    parts = (
+        "prompt",
+        "choices",
+        "answer",
+        "passage",
+        "input",
+        "context",
+        "system",
+        "history",
+        "tools",
+        "documents",
+        "images",
+    )
 
 
 class Task(Section):

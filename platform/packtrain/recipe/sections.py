@@ -132,6 +132,8 @@ class Model(Section):
     freeze: tuple[Text, ...] = ()
     quantize: Annotated[str, AfterValidator(_known_quantization)] | None = None
     implementation: Literal["auto", "native", "transformers"] = "auto"
+    vision: Literal["frozen", "projector", "all", "none"] | None = None  # by default frozen, if the data has images
+    processor: FreeForm | None = None  # changes to the settings of the image processor
     code: Text | None = None
     code_path: Text | None = None
 
@@ -146,6 +148,10 @@ class Model(Section):
     @classmethod
     def _one_glob(cls, raw: Any) -> Any:
         return [raw] if isinstance(raw, str) else raw
+
+    @property
+    def reads_images(self) -> bool:
+        return self.vision not in (None, "none")
 
     @property
     def how_it_is_built(self) -> dict[str, Any]:
@@ -194,6 +200,7 @@ class Lora(Section):
 _COLUMN_PARTS = (
     "text", "input_ids", "labels", "attention_mask", "loss_mask", "messages", "segments", "prompt", "completion",
     "input", "context", "system", "history", "tools", "reasoning", "label", "weight", "documents", "chosen", "rejected",
+    "images",
 )  # fmt: skip
 
 
@@ -220,6 +227,7 @@ class Source(Section):
     format: Literal["text", "chat", "pairs"] | None = None
     document: Literal["line", "paragraph", "file"] | None = None
     encoding: Encoding | None = None
+    image_folder: Text | None = None  # where relative paths of images start, itself relative to the records' file
     weight: NonNegative | None = None
 
     @classmethod
@@ -251,6 +259,10 @@ class Source(Section):
         return self
 
     @property
+    def passes_over_images(self) -> bool:
+        return any(name is None and "image" in part for part, name in self.columns.items())
+
+    @property
     def is_ray_dataset(self) -> bool:
         return hasattr(self.dataset, "map_batches")
 
@@ -277,6 +289,7 @@ class Data(Section):
     chat_template: Text | None = None
     overlong: Literal["truncate", "drop", "error"] | None = None  # see `Recipe.overlong`
     broken: Literal["error", "skip"] = "error"
+    max_image_pixels: Count | None = None
     cache: Text | None = None
     store: Text | None = None
     disk_budget_gb: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None

@@ -19,6 +19,7 @@ from packtrain.errors import InputError
 from packtrain.metrics.log import Log
 from packtrain.model.files import model_config
 from packtrain.plugins.objectives import load_objective
+from packtrain.preparation.images import with_vision_stated
 from packtrain.preparation.prepared_run import PreparedRun, prepare_with_bar
 from packtrain.recipe.recipe import Recipe
 from packtrain.runs.commits.branching import parent_checkpoint, parent_folder
@@ -37,6 +38,7 @@ def prepare(recipe: Recipe, on_cluster: bool) -> PreparedData:
         raise InputError("data.sources is missing; add it. A packtrain.Trainer's rows need no preparing")
     folder = RunFolder(Location.of(recipe.run.dir or ""))
     recipe = with_models_pinned(recipe, folder if _can_list(folder) else None)
+    recipe = with_vision_stated(recipe)
     with Connection() as connection, Log() as log:
         tokenizing = ClusterTokenizing(connection) if on_cluster else None
         return prepare_with_bar(recipe, model_config(recipe.model), log, tokenizing, load_objective(recipe.objective))

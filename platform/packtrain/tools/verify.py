@@ -20,6 +20,7 @@ from packtrain.data.documents.tokenizer import load_codec
 from packtrain.data.documents.tokenizer_files import tokenizer_files
 from packtrain.data.step_source import step_source_of
 from packtrain.driver.training import run_training
+from packtrain.errors import InputError
 from packtrain.layout.exact_layouts import with_exact_tensor
 from packtrain.layout.memory import rank_memory
 from packtrain.layout.ranks import Layout, most_expert_ranks
@@ -31,6 +32,7 @@ from packtrain.model.trained import trained_config
 from packtrain.node.host import free_memory
 from packtrain.node.launch import TRAIN
 from packtrain.plugins.graders import arbitrary_reward
+from packtrain.preparation.images import with_vision_stated
 from packtrain.recipe.recipe import Recipe
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.stored_steps import StoredSteps
@@ -69,12 +71,15 @@ def verify(
 
 
 def _verify(recipe: Recipe, log: Log, iterations: int, shrink: bool | None, entry: str) -> dict[str, Any]:
+    recipe = with_vision_stated(recipe)
     config = trained_config(recipe)
     parallel = recipe.parallel
     alone: dict[str, Any] = {"parallel": {"zero": 0}, "memory": {}, "batch.micro_size": 1}
     if shrink is None:
         needed = rank_memory(recipe.override(alone), config, Layout(), 1, "cpu", 4, capability=None).total
         shrink = needed > min(_SMALLEST_GPU, free_memory() // 2)
+    if shrink and config.vision:
+        raise InputError("verify cannot shrink a model that reads images; add --no-shrink, if one device can hold it")
     if recipe.data.replay:
         iterations = min(iterations, StoredSteps(Location.of(recipe.data.replay)).last) or iterations
     scratch = Location.of(recipe.run.dir or "") / f"verify-{uuid.uuid4().hex[:8]}"

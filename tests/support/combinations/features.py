@@ -116,6 +116,8 @@ _WHERE_FROM = "says only where the model, an adapter or code comes from"
 NOT_DRAWN = {
     "seed": "decides only the initial values and the order of the samples",
     "defaults_version": "decides only the values of other keys, and how data is read",
+    "model.vision": "is drawn by on_images.py, which has a reference of its own",
+    **dict.fromkeys(("model.processor", "data.max_image_pixels"), _BEFORE_THE_STEP),
     "model.tokenizer": _BEFORE_THE_STEP,
     "model.tokenizer_revision": _BEFORE_THE_STEP,
     **dict.fromkeys(("model.revision", "model.code_path", "lora.revision"), _WHERE_FROM),

@@ -14,6 +14,7 @@ import xxhash
 
 from packtrain.data.cache.access import Cache
 from packtrain.data.cache.files import PART, key_of, listed_keys, sort_by_key
+from packtrain.data.cache.image_store import IMAGES, listed_images, stamp_of_images
 from packtrain.data.cache.parts import files_of, has_part
 from packtrain.data.cache.reading import Reading, SpanReader, Tokenizing, UnreadableRecord
 from packtrain.data.cache.spans import Catalogue, Span
@@ -61,7 +62,8 @@ class Corpus:
     def publish(self) -> None:
         def needed() -> list[str]:
             spans = (f"spans/{key}" for key in dict.fromkeys(listed_keys(self.file("spans"))))
-            return [*self.part_files(), *filter(self.cache.has, spans)]
+            images = dict.fromkeys(listed_images(self.file(IMAGES))) if IMAGES in self.description["sizes"] else ()
+            return [*images, *self.part_files(), *filter(self.cache.has, spans)]
 
         self.cache.publish(self.name, self.description, needed)
 
@@ -92,13 +94,18 @@ class CorpusBuilder:
         declared = self.codec.declared_tokens if self.codec.defaults_version > 1 else ()
         how = key_of(settings, self.codec.digest, self.skip_broken, reading_version(self.codec), *declared)
         cache = self.cache
-        name = f"corpora/{key_of([each.digest for each in inputs], how)}"
+        how = key_of(how, "notes the markers") if source.passes_over_images else how
+        stamps = [stamp_of_images(each, source, cache) for each in inputs] if self.codec.images else []
+        name = f"corpora/{key_of([each.digest for each in inputs], how, *stamps)}"
         claim = Claim(cache.root / name)
         reading = Reading(source, self.codec, self.skip_broken, _bytes_of(inputs))
-        files = [Span(input_, number, how) for number, input_ in enumerate(inputs)]
+        files = [
+            Span(input_, number, key_of(how, stamps[number]) if stamps else how) for number, input_ in enumerate(inputs)
+        ]
 
         def has_its_parts() -> bool:
-            return all(has_part(cache, key) for key in listed_keys(cache.root / name / "parts"))
+            has_its_images = all(map(cache.has, listed_images(cache.root / name / IMAGES)))
+            return has_its_images and all(has_part(cache, key) for key in listed_keys(cache.root / name / "parts"))
 
         description = cache.folder(name, _Build(self, reading, files).into, has_its_parts)
         return Corpus(cache, name, inputs, description, claim, fields=tuple(settings.get("numbers", ())))
@@ -127,7 +134,7 @@ class _Build:
         digest = xxhash.xxh3_128()
         layout = xxhash.xxh3_128()
         with (draft / "entries").open("wb") as file:
-            for block in sort_by_key(self._entries(), draft):
+            for block in sort_by_key(self._entries(draft), draft):
                 file.write(block.tobytes())
                 layout.update(block.tobytes())
                 digest.update(block["key"].tobytes())
@@ -168,6 +175,8 @@ class _Build:
 
     def _is_read(self, span: Span) -> bool:
         catalogue = self._catalogue(span)
+        if catalogue and not all(self.cache.has(f"{IMAGES}/{key}") for key in catalogue.images):
+            return False
         return catalogue is not None and all(has_part(self.cache, key) for key, _ in catalogue.parts)
 
     def _read(self, spans: list[Span], in_one_pass: bool = False) -> UnreadableRecord | None:
@@ -200,7 +209,7 @@ class _Build:
         reader = SpanReader(self.reading, self.cache, self.builder.tokenizing)
         return bool(first_parts) and reader.first_part(self.files) in first_parts
 
-    def _entries(self) -> Iterator[np.ndarray]:
+    def _entries(self, draft: Path) -> Iterator[np.ndarray]:
         spans, unreadable = self._read_what_is_new()
         lines_before: Counter[int] = Counter()
         for at in range(0, len(spans), _SPANS_AT_ONCE):
@@ -219,6 +228,9 @@ class _Build:
                     raise InputError(f"{where}: {stopped.broken.problem}{way_out}")
                 if catalogue is None:
                     raise OSError(f"what was read of {span.input.name} is gone again")
+                if catalogue.images:
+                    with (draft / IMAGES).open("a") as listed:
+                        listed.writelines(f"{key}\n" for key in dict.fromkeys(catalogue.images))
                 yield self._add(span, catalogue, lines_before[span.file])
                 lines_before[span.file] += catalogue.lines
 

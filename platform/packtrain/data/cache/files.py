@@ -2,6 +2,7 @@
 
     parts/KEY.npy        tokens of a few megabytes of documents; KEY hashes them and the tokenizer
     parts/KEY.npz        a summary of each of those documents
+    images/KEY           an image's own bytes; KEY hashes them
     spans/KEY            which documents of which parts a file holds, or a range of a large file
     corpora/KEY/         a source's documents, sorted by the hash of their tokens, and lists of its parts and spans
     packings/KEY/        those documents laid out in samples of one length

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from packtrain.data.cache.files import cache_root, listed_keys, read_description
+from packtrain.data.cache.image_store import IMAGES, listed_images
 from packtrain.data.cache.token_files import FETCHED
 from packtrain.data.cache.upgrades import keys_in_description
 from packtrain.model.cache import MODEL_NAME
@@ -68,6 +69,7 @@ def list_cache(stated: str | None = None) -> list[CacheEntry]:
         about = read_description(folder)
         files = [root / "parts" / f"{key}{suffix}" for key in _keys(folder, "parts") for suffix in (".npy", ".npz")]
         files += [root / "spans" / key for key in _keys(folder, "spans")]
+        files += [root / name for name in {*listed_images(folder / IMAGES)}]
         files += [path for path, layout in packings if layout and layout == about.get("layout")]
         items.append(_item("corpus", about.get("source", folder.name if about else "unfinished"), folder, files))
     items += [_item("weights", folder.name, folder, ()) for folder in _folders(root.parent / "weights")]
@@ -97,6 +99,9 @@ def prune_cache(stated: str | None, unused_days: float) -> tuple[list[CacheEntry
             for kind in ("parts", "spans"):
                 needed = {key for folder in kept for key in _keys(folder, kind)}
                 freed += _remove([path for path in (root / kind).glob("*") if path.name[:32] not in needed])
+            needed = {name for folder in kept for name in listed_images(folder / IMAGES)}
+            images = (root / IMAGES).glob("*")
+            freed += _remove([path for path in images if f"{IMAGES}/{path.name.partition('.')[0]}" not in needed])
     return doomed, freed
 
 

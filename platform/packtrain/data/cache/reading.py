@@ -13,8 +13,10 @@ import numpy as np
 from packtrain.data.cache import parts
 from packtrain.data.cache.access import Cache
 from packtrain.data.cache.files import ENTRY, TOKENS_START
+from packtrain.data.cache.image_store import ImageImporter
 from packtrain.data.cache.processes import TokenizingProcesses
 from packtrain.data.cache.spans import Catalogue, Span
+from packtrain.data.documents.image_fields import STRAY_MARKER, has_a_stray_marker
 from packtrain.data.documents.records import Broken, Conversation, LineCount, MaskedTokens, Pair, Skipped
 from packtrain.data.documents.shapes.interpreter import Interpreter
 from packtrain.data.documents.tokenize import TokenizedPart, tokenize
@@ -143,6 +145,9 @@ class SpanReader:
         pending = _Pending()
         codec = self._reading.codec
         chat = None
+        source = self._reading.source
+        importer = ImageImporter(self._cache, codec.images.most_pixels) if codec.images else None
+        minds_markers = importer is not None or source.passes_over_images
         bos = None if codec.added_bos is None else codec.tokenizer.id_to_token(codec.added_bos)
         for number, span in enumerate(self._spans):
             # A large span starts a part of its own, so that its parts survive changes to other files.
@@ -150,12 +155,15 @@ class SpanReader:
                 yield pending
                 pending = _Pending(completes=number)
             catalogue = self._catalogues[number] = Catalogue(span.chat)
-            interpret = Interpreter(self._reading.source)
+            interpret = Interpreter(source)
+            read = (
+                importer.reader(interpret, source, span.input, catalogue.images) if importer else interpret.with_numbers
+            )
             for row, record in span.input.records(span.byte_range) if span.byte_range else span.input.records():
                 if isinstance(record, LineCount):
                     catalogue.lines = row
                     continue
-                document, numbers = interpret.with_numbers(record)
+                document, numbers = read(record)
                 if isinstance(document, Skipped):
                     catalogue.count(document.reason)
                     continue
@@ -172,6 +180,8 @@ class SpanReader:
                     pending = _Pending(completes=number)
                 catalogue.chat = chat = is_chat
                 catalogue.masked |= isinstance(document, MaskedTokens)
+                if minds_markers and has_a_stray_marker(document):
+                    catalogue.name(notes=[STRAY_MARKER])
                 if isinstance(document, str):
                     document = codec.without_space_after_the_end(document)
                 pending.batch.add(document, bos, codec, numbers)

@@ -55,6 +55,7 @@ class Catalogue:
     largest: tuple[int, int] = (0, 0)  # the largest id, and its row
     names: dict[str, list[Any]] = field(default_factory=dict)  # shapes, fields, notes and end tokens, for the report
     entries: list[np.ndarray] = field(default_factory=list)
+    images: list[str] = field(default_factory=list)  # the keys of those that its records have
 
     def count(self, reason: str, records: int = 1) -> None:
         if records:
@@ -65,6 +66,7 @@ class Catalogue:
 
     def to_bytes(self) -> bytes:
         about = {key: value for key, value in vars(self).items() if key != "entries"} | {"version": FORMAT_VERSION}
+        about = {key: value for key, value in about.items() if value or key != "images"}
         return b"".join([json.dumps(about).encode(), b"\n", *(block.tobytes() for block in self.entries)])
 
     @classmethod

@@ -49,7 +49,7 @@ class ChatRenderer:
                 "set data.chat_template, for a base model to chatml, or use a model.tokenizer that has one"
             )
         self._codec = codec
-        self._template = Template(source, codec.specials)
+        self._template = Template(source, codec.specials, codec.images)
         self._special = codec.any_special_token
         self._notes: set[str] = set()
 

@@ -21,6 +21,7 @@ from packtrain.data.documents.readers.columnar import dataset_records
 from packtrain.data.documents.readers.megatron import tokens_file
 from packtrain.data.documents.records import Records
 from packtrain.data.documents.splits import ALL, is_trained_on
+from packtrain.data.images.corners import corner_records
 from packtrain.errors import InputError
 from packtrain.recipe.evaluation import TaskSource
 from packtrain.recipe.paths import BUILTIN
@@ -69,8 +70,10 @@ def list_inputs(
 
 
 def _builtin(key: str, name: str) -> SourceFile:
+    if name == f"{BUILTIN}corners":
+        return _source_file_of_records(name, lambda: enumerate(corner_records(), 1))
     if name != f"{BUILTIN}python-docs":
-        raise InputError(f"{key}: {name} is unknown; the one built-in corpus is {BUILTIN}python-docs")
+        raise InputError(f"{key}: {name} is unknown; the built-in ones are {BUILTIN}python-docs and {BUILTIN}corners")
     from pydoc_data.topics import topics
 
     # Some topics repeat others' sections; a set keeps each once.

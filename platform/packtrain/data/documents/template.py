@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -14,6 +15,8 @@ import jinja2
 
 from packtrain.data.documents.records import Conversation, Message
 from packtrain.data.documents.time_limit import OutOfTime, cpu_time_limit
+from packtrain.data.images.codec import ImageCodec
+from packtrain.data.images.marks import MARK, StoredImage, with_image_parts
 from packtrain.errors import InputError
 
 CharacterRange = tuple[int, int]
@@ -74,12 +77,30 @@ def has_reasoning(message: Message) -> bool:
 
 
 class Template:
-    def __init__(self, source: str, specials: Mapping[str, str]) -> None:
+    def __init__(self, source: str, specials: Mapping[str, str], images: ImageCodec | None = None) -> None:
+        self._images = images
         self.asks_for_the_date = "strftime_now" in source
         self.source = with_fixed_date(source) if self.asks_for_the_date else source
         self._specials = specials
         self.has_markers = bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", source))
         self._verdicts: dict[Any, tuple[Spelling, dict[str, Any]] | str] = {}
+
+    def _spelt(self, message: Message, spelling: Spelling) -> Message:
+        """Spell a message for the template. An image is a typed part, or else the model's own marker as text."""
+        if not (self._images and isinstance(message["content"], str) and MARK.search(message["content"])):
+            return spelling.of(message)
+        if self._takes_image_parts:
+            return with_image_parts(spelling.of(message))
+        marker = self._images.files.processor.written_marker
+        return spelling.of(message | {"content": MARK.sub(lambda _: marker, message["content"])})
+
+    @functools.cached_property
+    def _takes_image_parts(self) -> bool:
+        assert self._images is not None
+        probe = with_image_parts({"role": "user", "content": f"{StoredImage('0', 1, 1).mark}Why?"})
+        with contextlib.suppress(TemplateMismatch):
+            return self._images.files.processor.marker in self.render([probe], Spelling(), {})[0]
+        return False
 
     def render(
         self, messages: list[Message], spelling: Spelling, variables: Mapping[str, Any], prompt: bool = False
@@ -87,11 +108,12 @@ class Template:
         """Render the messages, and return the text with the spans of any {% generation %} blocks."""
         from transformers.utils.chat_template_utils import render_jinja_template
 
+        spelt = [self._spelt(message, spelling) for message in messages]
         given = {name: value for name, value in variables.items() if name not in _RESERVED}
         try:
             with cpu_time_limit(RENDER_SECONDS):
                 texts, spans = render_jinja_template(
-                    [[spelling.of(message) for message in messages]],
+                    [spelt],
                     chat_template=self.source,
                     return_assistant_tokens_mask=self.has_markers,
                     add_generation_prompt=prompt,

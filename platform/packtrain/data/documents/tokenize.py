@@ -16,6 +16,10 @@ from packtrain.data.documents.marks import REJECTED, UNTRAINED, sides_of_pair
 from packtrain.data.documents.records import Conversation, MaskedTokens, Numbers, Pair
 from packtrain.data.documents.template import TemplateMismatch
 from packtrain.data.documents.tokenizer import Codec
+from packtrain.data.images.codec import ImageCodec
+from packtrain.data.images.decoding import BadImage
+from packtrain.data.images.marks import images_of
+from packtrain_models.image_marks import is_image
 
 SUMMARY = np.dtype([("hash", "<u8"), ("length", "<u4"), ("first_target", "<u4"), ("largest", "<u4")])
 _SLICE = 1 << 19  # characters given to the tokenizer at once; its results take 100 times the text's memory
@@ -61,7 +65,9 @@ def tokenize(codec: Codec, documents: list[Any], numbers: Sequence[Numbers] = ()
     summaries["hash"] = [xxhash.xxh3_64_intdigest(ids.data) for ids in encoded]
     summaries["length"] = lengths
     starts = (lengths.cumsum() - lengths)[lengths > 0]
-    summaries["largest"][lengths > 0] = np.maximum.reduceat(tokens & ~flags, starts) if len(starts) else 0
+    may_have_images = codec.images and (are_pairs or isinstance(documents[0], Conversation))
+    in_vocabulary = np.where(is_image(tokens), 0, tokens) if may_have_images else tokens
+    summaries["largest"][lengths > 0] = np.maximum.reduceat(in_vocabulary & ~flags, starts) if len(starts) else 0
     summaries["first_target"] = [_first_target(ids) for ids in encoded] if largest >= UNTRAINED else lengths > 1
     if are_pairs:  # the later of the two, since a truncated pair must keep something of each answer
         firsts = ([_first_target(side) for side in sides_of_pair(ids)] for ids in encoded)
@@ -126,13 +132,18 @@ def _conversations(codec: Codec, conversations: list[Conversation], findings: To
         return renderers[has_tools](conversation)
 
     documents: list[tuple[int, Rendered, bool]] = []  # a record, a document, and whether it is ended as a text is
+    image_ids: dict[int, np.ndarray] = {}  # by the number of a document that has images
     for index, each in enumerate(conversations):
         is_completion = each.as_plain_text == "without a template" and not codec.template
+        is_completion = is_completion and not (codec.images and images_of(each.messages))
         try:
             found = (
                 [_render_without_template(each)] if is_completion or each.as_plain_text == "always" else render(each)
             )
-        except TemplateMismatch as error:
+            if codec.images and images_of(each.messages):
+                found, marked = _with_images(codec.images, each, found)
+                image_ids |= dict(enumerate(marked, len(documents)))
+        except (TemplateMismatch, BadImage) as error:
             findings.problems[index] = str(error)
             found = []
         if is_completion:
@@ -149,9 +160,28 @@ def _conversations(codec: Codec, conversations: list[Conversation], findings: To
         for encoding, document in zip(encodings, rendered, strict=True):
             is_shielded = has_placeholders(document.text)
             encoded = encode_rendered(codec, *document) if is_shielded else Encoded.of(encoding, document.spans)
+            if codec.images and len(result) in image_ids:
+                try:
+                    encoded = encoded._replace(ids=codec.images.marked(encoded.ids, image_ids[len(result)]))
+                except BadImage as error:
+                    findings.problems[findings.records[len(result)]] = str(error)
+                    encoded = Encoded(encoded.ids[:0], [], [])
             result.append(_ids_with_untrained_flags(codec, encoded, as_text))
     findings.end_tokens = _end_tokens(codec, result)
     return result
+
+
+def _with_images(
+    images: ImageCodec, conversation: Conversation, documents: list[Rendered]
+) -> tuple[list[Rendered], list[np.ndarray]]:
+    """Return a conversation's documents with the processor's text for each image, and each one's marked ids."""
+    every = images_of(conversation.messages)
+    expanded = []
+    for document in documents:
+        answer = conversation.trained[-1 if document is documents[-1] else 0]
+        least = len(images_of(conversation.messages[:answer]))
+        expanded.append(images.expanded(*images.with_marks(*document, every, least)))
+    return [Rendered(text, spans) for text, spans, _ in expanded], [each.ids for each in expanded]
 
 
 def _pairs(codec: Codec, pairs: list[Pair], findings: TokenizingFindings) -> list[np.ndarray]:

@@ -13,8 +13,11 @@ from typing import Any
 import xxhash
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from packtrain.data.images.codec import ImageCodec
+from packtrain.data.images.decoding import MOST_PIXELS
 from packtrain.errors import InputError
 from packtrain.model.files import SMALL_FILES, files_matching, tokenizer_folder
+from packtrain.model.vision import ProcessorFiles
 from packtrain.recipe.recipe import Recipe
 from packtrain.storage.location import Location
 from packtrain.text.encoding import detect_encoding
@@ -38,6 +41,7 @@ class Codec:
     named_templates: dict[str, str] = field(default_factory=dict)  # beside the default one, such as tool_use
     declared_tokens: tuple[str, ...] = ()  # all of model.add_tokens, which are meant as tokens wherever they occur
     defaults_version: int = 2
+    images: ImageCodec | None = None  # in a run whose model reads images
 
     def template_for(self, has_tools: bool) -> str | None:
         """Choose among the model's chat templates as Transformers does."""
@@ -91,6 +95,7 @@ class Codec:
     @functools.cached_property
     def digest(self) -> str:
         further = [self.named_templates["tool_use"]] if "tool_use" in self.named_templates else []
+        further += [self.images.files.digest, str(self.images.most_pixels)] if self.images else []
         return xxhash.xxh3_128_hexdigest(json.dumps([self.definition, self.specials, self.template, *further]).encode())
 
 
@@ -111,9 +116,12 @@ def codec_of(recipe: Recipe, cache: Path) -> Codec:
     """Load the recipe's tokenizer, with its new tokens and its chat template."""
     model = recipe.model
     folder = tokenizer_folder(model)
-    return load_codec(
+    codec = load_codec(
         folder, recipe.data.chat_template, cache, model.add_tokens, model.reset_tokens, recipe.defaults_version
     )
+    if not model.reads_images:
+        return codec
+    return replace(codec, images=ImageCodec(ProcessorFiles.of(model), recipe.data.max_image_pixels or MOST_PIXELS))
 
 
 def load_codec(

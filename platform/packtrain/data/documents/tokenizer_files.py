@@ -44,6 +44,7 @@ def tokenizer_files(codec: Codec, folder: Path | None, end_tokens: Sequence[int]
         if stated(_SETTINGS).get("chat_template") != codec.template:  # llama.cpp prefers this one
             changes[_SETTINGS]["chat_template"] = codec.template
     files |= {name: json.dumps(stated(name) | each, indent=2).encode() for name, each in changes.items() if each}
+    files |= codec.images.files.for_an_export if codec.images else {}
     if end_tokens:
         generation = stated(_GENERATION)
         stated_eos = generation.get("eos_token_id", codec.eos)

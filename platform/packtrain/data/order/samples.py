@@ -17,6 +17,7 @@ from packtrain.data.cache.token_files import TokenFiles
 from packtrain.data.documents.marks import UNTRAINED, cut_pair
 from packtrain.data.order.plan import DataPhase, DataPlan, Needed, Packing
 from packtrain_models.config import IGNORE
+from packtrain_models.image_marks import images_in, length_with_whole_images
 
 _START = np.dtype("<i8")
 _WINDOW = 512  # entries of `starts` in one read
@@ -113,6 +114,11 @@ class Samples:
         self._files.is_here.cache_clear()
         return list(self._each_of(self._outline, indices))
 
+    def image_tokens(self, indices: Iterable[int]) -> list[int]:
+        """Return how many tokens the distinct images have, in each of the run's samples with these numbers."""
+        counts = ({span.key: span.tokens for span in images_in(row)} for row in self.train(indices).input_ids)
+        return [sum(by_image.values()) for by_image in counts]
+
     def _outline(self, index: int) -> Outline:
         phase = self.plan.phase_of_sample(index)
         lengths = []
@@ -208,6 +214,7 @@ class Samples:
                 at, limit = (end, width) if packing.has_trees else (at, limit)
                 for answer, piece in _sides(stored[:, 0], size) if packing.pairs else [(None, stored[:, 0])]:
                     tokens = np.asarray(piece, np.int64)
+                    tokens = tokens[: length_with_whole_images(tokens)]  # truncation never cuts an image in two
                     end = min(at + len(tokens), limit)
                     rows.input_ids[row, at:end] = tokens[: end - at] & ~UNTRAINED
                     rows.labels[row, at : at + len(tokens) - 1] = np.where(tokens[1:] < UNTRAINED, tokens[1:], IGNORE)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from packtrain.data.cache.image_store import ImageImporter
 from packtrain.data.documents.marks import UNTRAINED, sides_of_pair
 from packtrain.data.documents.records import Broken, Conversation, Document, MaskedTokens, Numbers, Skipped
 from packtrain.data.documents.shapes.interpreter import Interpreter
@@ -17,6 +18,7 @@ from packtrain.data.steps.rows import StepRows
 from packtrain.errors import InputError
 from packtrain.plugins.objectives import REFERENCE, ObjectiveCode
 from packtrain.recipe.sections import IN_MEMORY, SourceWithNumbers
+from packtrain_models.image_marks import IMAGE
 
 _ADVICE_FOR_A_SOURCE = "; `columns:"
 _OF_A_ROLLOUT = ("finished", "iteration", "text", "logprobs")
@@ -29,7 +31,9 @@ class ParsedRows(NamedTuple):
     notes: list[str]
 
 
-def read_rows(records: Iterable[Any], codec: Codec, objective: ObjectiveCode | None) -> ParsedRows:
+def read_rows(
+    records: Iterable[Any], codec: Codec, objective: ObjectiveCode | None, importer: ImageImporter | None = None
+) -> ParsedRows:
     """Read and tokenise the records of one step. Without an objective, they are only to be scored."""
     if isinstance(records, Mapping | str | bytes) or not isinstance(records, Iterable):
         raise InputError(f"the rows must be a list of records, and are a {type(records).__name__}; put one in a list")
@@ -43,8 +47,9 @@ def read_rows(records: Iterable[Any], codec: Codec, objective: ObjectiveCode | N
         may_hold_rollouts=objective is None or bool(fields),
     )
     interpreter = Interpreter(source)
+    interpret = importer.reader(interpreter, source, None, []) if importer else interpreter.with_numbers
     read = [
-        _document(index, _without_what_sampling_added(record, fields), interpreter, codec)
+        _document(index, _without_what_sampling_added(record, fields), interpret, codec)
         for index, record in enumerate(records)
     ]
     if not read:
@@ -73,13 +78,18 @@ def _without_what_sampling_added(record: Any, fields: tuple[str, ...]) -> Any:
     return {name: value for name, value in record.items() if name in fields or name not in _OF_A_ROLLOUT}
 
 
-def _document(index: int, record: Any, interpreter: Interpreter, codec: Codec) -> tuple[Document, Numbers]:
+def _document(
+    index: int, record: Any, interpret: Callable[[Any], tuple[Any, Numbers]], codec: Codec
+) -> tuple[Document, Numbers]:
     plain = {name: _plain(value) for name, value in record.items()} if isinstance(record, Mapping) else _plain(record)
-    document, numbers = interpreter.with_numbers(plain)
+    document, numbers = interpret(plain)
     if isinstance(document, Skipped):
         raise InputError(f"row {index} holds nothing to train or score ({document.reason}); leave it out")
     if isinstance(document, Broken):
         raise InputError(f"row {index}: {document.problem.partition(_ADVICE_FOR_A_SOURCE)[0]}")
+    ids = document.tokens if isinstance(document, MaskedTokens) else document
+    if isinstance(ids, np.ndarray) and (largest := (ids & ~UNTRAINED).max(initial=0)) >= IMAGE:
+        raise InputError(f"row {index}: token id {largest} is beyond the model's vocabulary; use its own tokenizer")
     return codec.without_space_after_the_end(document) if isinstance(document, str) else document, numbers
 
 

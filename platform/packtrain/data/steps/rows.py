@@ -13,6 +13,7 @@ from packtrain.data.order.samples import Rows
 from packtrain.data.steps.settings import StepSettings
 from packtrain_models.config import IGNORE
 from packtrain_models.forest import SortedSequences, sort_sequences
+from packtrain_models.image_marks import IMAGE, is_image, length_with_whole_images
 
 
 @dataclass(frozen=True)
@@ -107,13 +108,14 @@ class StepRows:
         if len(parts) < 2:
             return None
         joined = [np.concatenate((prompt, parts[at - 1][1]))[:longest] for at, (prompt, _) in enumerate(parts)]
+        joined = [each[: length_with_whole_images(each)] for each in joined]
         return StepRows(np.concatenate(joined), np.array(list(map(len, joined))), np.arange(len(joined)), {})
 
     def to_be_scored(self, every_token: bool) -> StepRows:
         """Return the rows as plain documents, in which either the trained tokens or all tokens are scored."""
         tokens = self.tokens
         if every_token:
-            tokens = tokens & ~UNTRAINED
+            tokens = np.where(is_image(tokens), tokens, tokens & ~UNTRAINED)
             tokens[self.starts] |= UNTRAINED
         return replace(self, tokens=tokens, numbers={}, pairs=False)
 
@@ -127,7 +129,7 @@ class StepRows:
                 f"row {self.rows[long[0] * self.sides]} has {self.sample_lengths[long[0]]:,} tokens but data.seq_len "
                 f"is {seq_len:,}; shorten it, or raise data.seq_len"
             )
-        largest = np.maximum.reduceat(self.tokens & ~UNTRAINED, self.starts)
+        largest = np.maximum.reduceat(np.where(self.ids // IMAGE == 1, 0, self.ids), self.starts)
         if len(beyond := np.flatnonzero(largest >= vocab_size)):
             return (
                 f"row {self.rows[beyond[0]]}: token id {largest[beyond[0]]} is beyond the model's vocabulary of "

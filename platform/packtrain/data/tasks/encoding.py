@@ -8,11 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
+from packtrain.data.cache.image_store import ImageImporter
 from packtrain.data.documents.chat import ChatRenderer
 from packtrain.data.documents.control_tokens import encode_rendered, has_placeholders
 from packtrain.data.documents.records import Conversation
 from packtrain.data.documents.template import TemplateMismatch
 from packtrain.data.documents.tokenizer import Codec
+from packtrain.data.images.decoding import BadImage
+from packtrain.data.images.marks import MARK, images_of
 from packtrain.data.tasks.fields import BadItem
 from packtrain.data.tasks.items import TaskItem
 from packtrain.data.tasks.questions import EncodedTask, Query, Questions
@@ -28,9 +31,11 @@ class Encoder:
     """Tokenises questions and prompts.
 
     `longest` is the most tokens that the model may be given, and `vocab_size` the number of ids that it has.
+    Without an `importer`, a question with an image is refused.
     """
 
-    def __init__(self, codec: Codec, longest: int, vocab_size: int) -> None:
+    def __init__(self, codec: Codec, longest: int, vocab_size: int, importer: ImageImporter | None = None) -> None:
+        self.importer = importer
         self.codec = codec
         self._longest = longest
         self._vocab_size = vocab_size
@@ -49,14 +54,23 @@ class Encoder:
             system = [{"role": "system", "content": instruction}] if instruction else []
             prompt = Conversation([*system, {"role": "user", "content": prompt}], [])
         try:
-            return self._renderer("tools" in prompt.variables).prompt(prompt)
-        except TemplateMismatch as error:
+            text = self._renderer("tools" in prompt.variables).prompt(prompt)
+            if self.codec.images and (images := images_of(prompt.messages)):
+                return self.codec.images.with_marks(text, [], images, len(images))[0]
+            return text
+        except (TemplateMismatch, BadImage) as error:
             raise BadItem(str(error).replace("give the source", "give the task")) from None
 
     def _ids(self, text: str, is_rendered: bool) -> list[int]:
         """Tokenise a text. A rendered one gets no special tokens added, since its template has written them."""
         if len(text) > 64 * self._longest:
             raise BadItem(f"it has {len(text):,} characters, far more than fit in {self._longest:,} tokens; shorten it")
+        if (images := self.codec.images) and MARK.search(text):
+            try:
+                expanded = images.expanded(text, [])
+                return images.marked(np.array(self._ids(expanded.text, is_rendered)), expanded.ids).tolist()
+            except BadImage as error:
+                raise BadItem(str(error)) from None
         try:
             if has_placeholders(text):
                 ids = encode_rendered(self.codec, text, []).ids.tolist()
@@ -123,7 +137,9 @@ def _encoded(key: str, task: Task, encoder: Encoder, cache: Path) -> EncodedTask
     characters: list[int] = []
     ends = []
     unused = set[str]()
-    for place, item, answer, unused_fields in items_of(key, task, cache, encoder.codec.defaults_version):
+    for place, item, answer, unused_fields in items_of(
+        key, task, cache, encoder.codec.defaults_version, encoder.importer
+    ):
         with naming(place):
             queries += encoder.queries(item, bool(task.chat), len(characters))
         answers.append(answer)

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from packtrain.data.documents.records import fold
-from packtrain.data.documents.shapes.fields import MEDIA_FIELDS
+from packtrain.data.documents.shapes.fields import IMAGE_FIELDS, MEDIA_FIELDS, NEEDS_A_TOWER
 from packtrain.data.documents.shapes.values import is_absent
 
 _A_CHOICE = re.compile(r"[a-j]|(option|choice|sol|ending|distractor|answer)_?([a-j]|[0-9]{1,2})|op[a-e]|mc[12]_targets")
@@ -58,9 +58,11 @@ class TaskRecord:
             if key not in self or is_absent(self.peek(key)):
                 continue
             way_out = f"`columns: {{{name}: null}}` passes over the field"
+            if key in IMAGE_FIELDS:
+                raise BadItem(f"the field {name} holds an image, {NEEDS_A_TOWER}; {way_out}")
             if key in MEDIA_FIELDS:
                 raise BadItem(
-                    f"the field {name} holds an image, a video or a sound, and only text is scored; {way_out}"
+                    f"the field {name} holds a video or a sound, and only text and images are scored; {way_out}"
                 )
             if _A_CHOICE.fullmatch(key) or key in LISTS_OF_CHOICES:
                 raise BadItem(f"the field {name} looks like a choice; list all choices in one field, or {way_out}")

@@ -9,8 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
-from packtrain.data.documents.records import Broken
+from packtrain.data.cache.image_store import ImageImporter, folder_of
+from packtrain.data.documents.image_fields import TextRecord, with_marks
+from packtrain.data.documents.records import Broken, Conversation
 from packtrain.data.documents.sources import SourceFile, list_inputs
+from packtrain.data.images.decoding import BadImage
 from packtrain.data.tasks.answers import Form, is_ambiguous, settle
 from packtrain.data.tasks.fields import BadItem, TaskRecord
 from packtrain.data.tasks.items import TaskItem, item_of
@@ -27,16 +30,31 @@ class ReadItem(NamedTuple):
     unused_fields: set[str]
 
 
-def items_of(key: str, task: Task, cache: Path, defaults_version: int = 2) -> Iterator[ReadItem]:
+def items_of(
+    key: str, task: Task, cache: Path, defaults_version: int = 2, importer: ImageImporter | None = None
+) -> Iterator[ReadItem]:
     for each in list_inputs(key, task.source, cache, defaults_version):
         forms = functools.cache(functools.partial(_forms_of_the_answers, each, task))
         for row, raw in each.records():
             with naming(place := f"{key}: {each.name}, {each.unit} {row}"):
-                record = record_of(raw, task.columns)
-                item = item_of(record, each.name)
+                folder = folder_of(each, task.source)
+                found = importer.text_record(raw, task.source, folder, []) if importer else TextRecord(raw, None)
+                record = record_of(found.record, task.columns)
+                item = _with_its_images(item_of(record, each.name), found)
                 in_the_file = forms() if is_ambiguous(item.readings) else ()
                 answer = settle(item.readings, in_the_file, item.is_lettered) if item.readings else None
                 yield ReadItem(place, item, answer, record.unused())
+
+
+def _with_its_images(item: TaskItem, found: TextRecord) -> TaskItem:
+    """Put the record's images into the question, which then goes through the chat template."""
+    if not (found.marks or found.has_parts):
+        return item
+    prompt = item.prompt
+    if isinstance(prompt, str):
+        system = [{"role": "system", "content": item.instruction}] if item.instruction else []
+        prompt = Conversation([*system, {"role": "user", "content": prompt}], [])
+    return item._replace(prompt=with_marks(prompt, found), instruction="")
 
 
 def record_of(raw: Any, columns: dict[str, str | None]) -> TaskRecord:
@@ -59,5 +77,5 @@ def naming(place: str) -> Iterator[None]:
     """Turn a bad item into an error that says where it is."""
     try:
         yield
-    except BadItem as error:
+    except (BadItem, BadImage) as error:
         raise InputError(f"{place}: {error}") from None

@@ -51,6 +51,10 @@ def _versions(recipe: Recipe, stored: Recipe | None, about: About | None) -> dic
         overrides |= {key: value for key, value in _FIRST_DEFAULTS.items() if key not in stated}
     if recipe.model.trainable_token_ids is None:  # they were chosen when the run began
         overrides["model.trainable_token_ids"] = (stored and stored.model.trainable_token_ids) or []
+    if not recipe.model.vision and stored and stored.model.vision:
+        overrides["model.vision"] = stored.model.vision
+    elif not recipe.model.vision and about and "multimodal" in about and stored and stored.data.broken == "skip":
+        overrides["model.vision"] = about["identity"].get("model.vision", "none")  # it passed over any with images
     kept = stored and stored.train.exact_tensor
     if kept and not recipe.train.exact_tensor and not any(kept % size for size in stated_tensor_sizes(recipe)):
         overrides["train.exact_tensor"] = kept

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from packtrain.errors import InputError
-from packtrain.tools.convert import grpo, hf_trainer
+from packtrain.tools.convert import grpo, hf_trainer, images
 from packtrain.tools.convert.conversion import Conversion, Table, changes_what_is_trained
 
 TABLE = Table(
@@ -24,6 +24,7 @@ TABLE = Table(
         "wandb_project": "track.wandb",
     },
     worked_out=hf_trainer.WORKED_OUT
+    | images.OF_AXOLOTL
     | {
         "datasets": "data.sources",
         "activation_offloading": "memory.offload_activations",
@@ -49,7 +50,7 @@ TABLE = Table(
         *hf_trainer.NO_EFFECT,
         *"""model_type tokenizer_type dataset_prepared_path wandb_* xformers_attention sdp_attention flex_attention
         eager_attention eval_sample_packing eval_batch_size pad_to_sequence_len special_tokens.pad_token loss_watchdog_*
-        liger_* lora_*_kernel strict heads_k_stride ring_attn_func tiled_mlp*""".split(),  # noqa: SIM905
+        liger_* lora_*_kernel strict heads_k_stride ring_attn_func tiled_mlp* skip_prepare_dataset""".split(),  # noqa: SIM905
     ],
     on_by_default=("shuffle_merged_datasets",),
 )
@@ -91,6 +92,7 @@ def convert_file(it: Conversion, devices: int | None) -> Conversion:
     if it.get("rl") == "grpo":
         grpo.convert_rollouts(it, "trl.")
     _groups(it)
+    images.convert_axolotl(it)
     hf_trainer.template(it, "chat_template_jinja" if "chat_template_jinja" in it else "chat_template")
     if "tokens" in it:
         it.keys["model.add_tokens"] = it.get("tokens")

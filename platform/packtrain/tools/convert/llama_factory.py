@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from packtrain.tools.convert import hf_trainer
+from packtrain.tools.convert import hf_trainer, images
 from packtrain.tools.convert.conversion import Conversion, Table
 
 TABLE = Table(
@@ -19,8 +19,9 @@ TABLE = Table(
         "pref_beta": "objective.beta",
     },
     worked_out=hf_trainer.WORKED_OUT
+    | images.OF_LLAMA_FACTORY
     | {
-        **dict.fromkeys(("dataset", "dataset_dir", "mix_strategy", "interleave_probs"), "data.sources"),
+        **dict.fromkeys(("dataset", "dataset_dir", "mix_strategy", "interleave_probs", "media_dir"), "data.sources"),
         "val_size": "data.validation",
         "template": "data.chat_template",
         **dict.fromkeys(("per_device_train_batch_size", "packing", "neat_packing"), "batch.global_size"),
@@ -72,6 +73,7 @@ def convert_file(it: Conversion, devices: int | None) -> Conversion:
     if "stage" not in it:
         hf_trainer.refuse_another_script(it)
     hf_trainer.template(it, "template")
+    images.convert_llama_factory(it)
     folder = Path(str(it.get("dataset_dir", "data")))
     try:
         known = dict(json.loads((folder / "dataset_info.json").read_bytes()))
@@ -125,8 +127,10 @@ def _source(it: Conversion, folder: Path, name: str, entry: Any) -> dict[str, An
     parts = _COLUMNS | ({"prompt": "text"} if it.get("stage") == "pt" else {})
     stated = entry["columns"] if isinstance(entry.get("columns"), dict) else {}
     columns = {parts.get(part, part): column for part, column in stated.items()}
-    if media := [part for part in ("images", "videos", "audios") if columns.pop(part, None)]:
-        it.unconverted("dataset", f"{name} has {' and '.join(media)}, and Packtrain trains on text alone")
+    if media := [part for part in ("videos", "audios") if columns.pop(part, None)]:
+        it.unconverted("dataset", f"{name} has {' and '.join(media)}, and Packtrain trains on text and images")
+    if "images" in columns:  # LLaMA-Factory's paths start from media_dir, and Packtrain's from the file's folder
+        source["image_folder"] = str(Path(str(it.get("media_dir", folder))).absolute())
     if rest := [key for key in ("tags", "num_samples") if key in entry]:
         it.unsupported("dataset", f"{name}: not translated: {', '.join(rest)}; check it with `packtrain data show`")
     return source | ({"columns": columns} if columns else {})

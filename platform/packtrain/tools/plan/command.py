@@ -16,6 +16,7 @@ from packtrain.layout.ranks import Layout
 from packtrain.layout.speed_model import Hardware
 from packtrain.model.files import model_config
 from packtrain.model.trained import trained_config
+from packtrain.preparation.images import with_vision_stated
 from packtrain.recipe.recipe import Recipe
 from packtrain.runs.lessons import read_lessons
 from packtrain.tools.gpu_names import one_gpu
@@ -44,6 +45,7 @@ def plan(
     A recipe with `parallel.devices` gets the layout that its run would choose at each size instead.
     Where phases change the layout, this is the plan of the first one, and its `later` has those of the others.
     """
+    recipe = with_vision_stated(recipe)
     if (stated := model_config(recipe.model)).implementation != "native":
         report_progress(f"checking a shrunk copy of {stated.model_type} beside Transformers")
     config = trained_config(recipe)
@@ -100,6 +102,10 @@ def plan(
         is_shared = recipe.sampler.shared or (hardware == whole and not is_sized_for_the_ranks)
         layout = plans[0]["recipe"] or plans[0]["layouts"][0]
         plans[0]["samplers"] = samplers.plan_the_samplers(recipe, config, hardware, layout, is_shared)
+    if vision := config.vision:
+        size = sum(spec.size for spec in vision.table.values())
+        ratio = config.image_token_flops / config.token_flops
+        plans[0]["tower"] = {"parameters": size, "token_flops": config.image_token_flops, "times_the_text": ratio}
     return plans[0] | {"later": plans[1:]} | ({"teacher": teacher} if teacher else {})
 
 

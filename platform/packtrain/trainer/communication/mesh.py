@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -60,6 +61,7 @@ class Mesh:
     zero_groups: Mapping[HolderAxes, dist.ProcessGroup]  # the same for ZeRO, where at stage 0 each rank is alone
     clock: Clock
     fast_paths: FastPaths  # those that this rank's device uses
+    tokens_root: Path = Path()  # the token cache on its node, which has the images
 
     @property
     def tensor(self) -> Axis:
@@ -202,4 +204,9 @@ def connect(plan: LayoutPlan, spec: RankSpec, link: Link) -> Callable[[LayoutPla
         return rendezvous.connect(name, ranks, functools.partial(make_group, model_plan, name, groups))
 
     rendezvous.connect("world", range(size), join_world)
-    return lambda model_plan: build_mesh(model_plan, rank, device, functools.partial(new_group, model_plan), fast_paths)
+
+    def mesh_of(model_plan: LayoutPlan) -> Mesh:
+        mesh = build_mesh(model_plan, rank, device, functools.partial(new_group, model_plan), fast_paths)
+        return replace(mesh, tokens_root=spec.tokens_root)
+
+    return mesh_of

@@ -105,7 +105,7 @@ class Zero:
         with partitioning:
             self.model = build()
         if self.stage == 3:
-            for block in self.model.blocks_used_whole():
+            for block in self.model.modules_used_whole():
                 set_z3_leaf_module(block, True)
             self.engine = _initialize(self.model, None, mpu, settings)
             self.buckets = _parameter_buckets(self.model)

@@ -30,7 +30,7 @@ from packtrain_models.layers.fixed_order import FixedOrderGroup
 from packtrain_models.layers.kernels import Kernels
 from packtrain_models.layers.model import ModelShard, StagePart
 from packtrain_models.layers.offload import Offloader
-from packtrain_models.registry import builder_for
+from packtrain_models.registry import builder_with_tower
 
 
 def model_builder(plan: LayoutPlan, mesh: Mesh, link: Link) -> Callable[[], ModelShard]:
@@ -65,7 +65,7 @@ def model_builder(plan: LayoutPlan, mesh: Mesh, link: Link) -> Callable[[], Mode
     layers = stage_layers(plan.run.config, layout.pipeline, plan.run.longest_sample)[mesh.pipeline.index]
     if plan.run.config.quantization:
         plan.run.config.quantization.prepare()
-    builder = builder_for(plan.run.config.architecture, plan.run.config)
+    builder = builder_with_tower(plan.run.config)
 
     def build() -> ModelShard:
         with mesh.device:

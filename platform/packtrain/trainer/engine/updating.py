@@ -64,7 +64,7 @@ class Updater:
         self.whole_updates = WholeUpdates(run, mesh, self._states, model.execution.tensor_group.leaves_per_rank)
         self._stretches = functools.lru_cache(maxsize=1)(self._cut_into_stretches)
         bucket_of = {member.parameter: bucket for bucket in buckets for member in bucket.members}
-        used_whole = set(model.blocks_used_whole())
+        used_whole = set(model.modules_used_whole())
         for module in model.modules():
             if needed := [bucket_of[p] for p in module.parameters(recurse=module in used_whole)]:
                 module.register_forward_pre_hook(functools.partial(self._wait_for, needed))

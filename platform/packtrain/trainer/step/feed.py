@@ -24,6 +24,7 @@ from packtrain.node.launch import LayoutPlan, RankSpec, RunSpec
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.scoring.scores import with_scores
 from packtrain.trainer.serving.batches import batch_of
+from packtrain.trainer.step.images import with_its_images
 from packtrain_models.batch import PADDING, TokenBatch
 from packtrain_models.batch_builder import build_batch
 from packtrain_models.batch_forest import share_prefixes
@@ -62,6 +63,7 @@ class Work:
         trained = sum(len(batch.trained) for batch in batches)
         shared = [length for share in local_shares if share.prefixes for length in share.prefixes.lengths]
         flops = run.config.flops(lengths, 0 if is_a_reward_model(run.config) else trained, shared)
+        flops += run.config.image_token_flops * sum(sum(each.images.counts) for each in local_shares if each.images)
         return cls(local_shares, sum(lengths), trained, flops, sum(shared), global_size=global_size)
 
 
@@ -128,6 +130,7 @@ def local_share(
     if trains and config.lora_dropout:
         batch = with_dropout_keys(batch, plan.run.recipe.seed, iteration)
     batch = share_prefixes(batch, config.prefix_limit, plan.token_multiple, plan.room(iteration, micro_size))
+    batch = with_its_images(batch, plan.run, mesh)
     tiles = plan.tiles(iteration, micro_size)
     if mesh.context.size == 1 and tiles == 1:
         return batch
@@ -180,7 +183,10 @@ class Feed:
         samples = phase.samples(iteration)
 
         def costs_of(rows: range) -> list[int]:
-            return [row_cost(config, *outline) for outline in self._samples.outlines(samples[rows.start : rows.stop])]
+            wanted = samples[rows.start : rows.stop]
+            of_images = self._samples.image_tokens(wanted) if config.vision else [0] * len(wanted)
+            outlines = zip(self._samples.outlines(wanted), of_images, strict=True)
+            return [row_cost(config, *outline) + config.image_token_flops * count for outline, count in outlines]
 
         by_cost = rows_differ_in_cost(config, phase.seq_len)
         return self._work(

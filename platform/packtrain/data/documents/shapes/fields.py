@@ -68,19 +68,23 @@ _ROLLOUT = (
     "belongs to a rollout for reinforcement learning, and this objective would train every answer alike. Use "
     "objective.kind: policy, or a class of your own that names it in its `fields`"
 )
-_MEDIA = "holds an image, a video or a sound, and Packtrain trains on text alone"
+_MEDIA = "holds a video, a sound or processed pixels, which Packtrain cannot train on"
+NEEDS_A_TOWER = "which needs an image-text model as model.source, and model.vision set to frozen, projector or all"
+_IMAGE = f"holds an image, {NEEDS_A_TOWER}"
 _CHOICES = (
     "holds the choices of a multiple-choice question, which the prompt would lack. Write them into the prompt, with "
     "the text to be trained as the answer"
 )
 NAME_A_TASKS_FIELDS = "Name them with the task's `columns: {prompt: FIELD, choices: FIELD, answer: FIELD}`"
-MEDIA_FIELDS = _words("image images image_url pixel_values video videos audio audios")
+IMAGE_FIELDS = _words("images image image_url")
+MEDIA_FIELDS = (*IMAGE_FIELDS, *_words("pixel_values video videos audio audios"))
 UNTRAINABLE = {
     **dict.fromkeys(_words("choices options answer_choices endings option_a choice_a opa"), _CHOICES),
     **dict.fromkeys((*_CHOSEN, *_REJECTED), _PAIR),
     **dict.fromkeys(_words("reward rewards reward_model advantage advantages logprobs old_log_probs"), _ROLLOUT),
     "completions": "holds several answers or steps to be scored, which Packtrain cannot train",
     **dict.fromkeys(MEDIA_FIELDS, _MEDIA),
+    **dict.fromkeys(IMAGE_FIELDS, _IMAGE),
 }
 
 
@@ -212,6 +216,7 @@ def choose_fields(names: Iterable[Any], source: Source) -> Fields | None:
         for name, spelt in found.spellings.items()
         if name in UNTRAINABLE and spelt[0] not in parts.values() and not harmless.get(UNTRAINABLE[name])
     ]
+    untrainable += [parts["images"]] if "images" in parts else []
     return None if found.is_ambiguous else Fields(shape, parts, [] if "text" in parts else untrainable, numbers)
 
 
@@ -226,7 +231,7 @@ def fields_to_read(names: Iterable[Any], fields: Fields) -> list[Any]:
 
 
 def refusal(name: Any) -> str:
-    return f"the field {name} {UNTRAINABLE[fold(name)]}; `columns: {{{name}: null}}` passes over the field"
+    return f"the field {name} {UNTRAINABLE.get(fold(name), _IMAGE)}; `columns: {{{name}: null}}` passes over the field"
 
 
 def missing_field(names: Iterable[Any], source: Source) -> Broken:

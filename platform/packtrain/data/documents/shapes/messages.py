@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from packtrain.data.documents.records import Message, fold
+from packtrain.data.documents.shapes.fields import NEEDS_A_TOWER
 from packtrain.data.documents.shapes.values import (
     UnreadableValue,
     is_absent,
@@ -129,8 +130,10 @@ class Turns:
         if isinstance(part, str):
             return "text", part
         kind = fold(part.get("type", "text")) if isinstance(part, Mapping) else type(part).__name__
+        if "image" in kind:
+            raise UnreadableValue(f"{where} holds a part of the type {kind}, {NEEDS_A_TOWER}")
         if kind not in (*_TEXT_PARTS, "reasoning", "thinking", "tool_call"):
-            raise UnreadableValue(f"{where} holds a part of the type {kind}, and Packtrain trains on text alone")
+            raise UnreadableValue(f"{where} holds a part of the type {kind}, and Packtrain trains on text and images")
         if name := next((name for name in _WEIGHTS if not is_absent(part.get(name))), None):
             raise UnreadableValue(f"a part of {where} has its own {name}; give that to the whole message")
         name = next((name for name in (*_CONTENTS, kind) if part.get(name) is not None), None)
