@@ -60,7 +60,6 @@ def baseline(kind, setting, recipe, scratch):
 
 
 def qlora(scratch, model, settings):
-    os.environ["OMP_WAIT_POLICY"] = "passive"  # spinning threads make the warm-up, where all run at once, take minutes
     return lora(scratch, model | {"quantize": "nf4"}, settings, global_size=1)
 
 
@@ -152,6 +151,7 @@ def main():
     parser.add_argument("--settings", nargs="+", help="the baseline's, instead of its own")
     options = parser.parse_args()
     os.environ.setdefault("PACKTRAIN_MATMUL", "torch")
+    os.environ["OMP_WAIT_POLICY"] = "passive"  # spinning threads make the warm-up, where all run at once, take minutes
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     print("| case | baseline's setting | ours | the baseline's | ratio | peak memory |")
     with tempfile.TemporaryDirectory() as scratch:
