@@ -46,7 +46,7 @@ from packtrain_models.registry import build_model, read_config
 from packtrain_models.stored.tensors import text_name
 from packtrain_models.vision import Vision
 
-_RECORDS = ([(90, 60)], [], [(60, 120), (70, 70)])  # the sizes of each one's images
+_RECORDS: tuple[list[tuple[int, int]], ...] = ([(90, 60)], [], [(60, 120), (70, 70)])  # the sizes of each one's images
 _WORDS = " one two three"
 _ORDINARY_IDS = range(3, 200)
 _LAYER = re.compile(r"(?<=layers\.)\d+|(?<=blocks\.)\d+")

@@ -205,7 +205,7 @@ def perturb(model: nn.Module) -> None:
     """Add noise to the weights, so that no path is silent, as one behind a gate of zeros would be."""
     for parameter in model.parameters():
         inputs = math.prod(parameter.shape[1:] if parameter.ndim > 3 else parameter.shape[-1:])
-        parameter += torch.randn_like(parameter) * (0.1 if parameter.ndim < 2 else 0.5 * inputs**-0.5)
+        parameter.add_(torch.randn_like(parameter) * (0.1 if parameter.ndim < 2 else 0.5 * inputs**-0.5))
 
 
 def _run_in_transformers(model: Any, small: ModelConfig) -> _Reference:

@@ -79,7 +79,8 @@ def make_model(raw: Mapping[str, Any], device: str, dtype: torch.dtype = torch.f
     try:
         with quietly(), _disable_current_modes(), torch.device(device):
             if is_inner:
-                return causal_model_class(type(config))._from_config(config, dtype=dtype, **options)
+                config_class: type = type(config)
+                return causal_model_class(config_class)._from_config(config, dtype=dtype, **options)
             return AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False, **options)
     except Exception as error:
         raise ModelError(f"Transformers cannot build this model ({in_one_line(error)}); correct its config") from None

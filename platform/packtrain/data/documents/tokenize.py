@@ -151,7 +151,7 @@ def _conversations(codec: Codec, conversations: list[Conversation], findings: To
         documents += [(index, document, is_completion) for document in found or [Rendered("", [])]]
     findings.records = [index for index, _, _ in documents]
     findings.notes = sorted({note for renderer in renderers.values() for note in renderer.notes})
-    result = []
+    result: list[np.ndarray] = []
     # A template writes the BOS if the model wants one, so there the tokenizer adds nothing.
     for as_text, group in itertools.groupby(documents, key=lambda each: each[2]):
         rendered = [document for _, document, _ in group]
