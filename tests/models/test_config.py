@@ -61,6 +61,11 @@ def test_the_benchmark_model_costs_231_mflop_a_token():
     assert round(read_config(PRESETS["benchmark"]).flops([1024], 1024) / 1024 / 1e6) == 231
 
 
+@pytest.mark.parametrize(("preset", "count"), [("gpt-oss-20b", 20_914_757_184), ("qwen3.5-35b-a3b", 34_660_610_688)])
+def test_a_preset_of_transformers_layers_has_the_size_of_the_published_text_model(preset, count):
+    assert read_config(PRESETS[preset]).parameter_count == count
+
+
 def test_keys_without_a_bearing_on_the_maths_stop_nothing():
     more = {"architectures": ["LLaMAForCausalLM"], "selective_checkpoint_enabled": True, "trained_by": "us"}
     assert read_config(ODD_LLAMA | more | {"resid_pdrop": 0.0}) == read_config(ODD_LLAMA)
