@@ -2,6 +2,7 @@
 
 import json
 import os
+import pkgutil
 import random
 import re
 import subprocess
@@ -14,10 +15,13 @@ import yaml
 
 from packtrain import InputError, Recipe
 from packtrain.model.trained import trained_config
+from packtrain.plugins.objectives import load_objective
 from packtrain.recipe.length import run_lengths
 from packtrain.recipe.schedule import learning_rate
+from packtrain.tools import data
 from packtrain.tools.convert import axolotl, deepspeed, llama_factory, megatron, trl
 from packtrain.tools.convert.command import convert
+from packtrain_models.adapters import adapted_projections
 
 SCRIPT = """#!/bin/bash
 # --lr 9 isn't used
@@ -96,9 +100,9 @@ def test_axolotls_file_brings_its_deepspeed_config_and_its_text_stays_text(conve
     settings |= {"adapter": "lora", "lora_r": 4, "lora_target_linear": True, "lora_dropout": 0.1, "load_in_8bit": False}
     settings |= {"micro_batch_size": 2, "gradient_accumulation_steps": 3, "max_steps": 200, "warmup_ratio": 0.1}
     recipe, doubts = converted("a.yml", yaml.dump(settings | {"wandb_project": "x\nseed: 1 \x1b"}), devices=4)
-    assert doubts == {"lora_dropout", "zero_optimization.zero_hpz_partition_size"}
+    assert doubts == {"zero_optimization.zero_hpz_partition_size"}
     assert (recipe.batch.global_size, recipe.parallel.zero, recipe.lora.rank, recipe.optim.warmup) == (24, 2, 4, 20)
-    assert (recipe.seed, recipe.track.wandb) == (42, "x\nseed: 1 \x1b")
+    assert (recipe.lora.dropout, recipe.seed, recipe.track.wandb) == (0.1, 42, "x\nseed: 1 \x1b")
     assert recipe.data.sources[0].columns == {"messages": "turns"}
     assert {note.setting for note in converted.notes} >= set(settings)
 
@@ -124,7 +128,8 @@ def test_llama_factorys_file_finds_its_datasets(converted):
     Path("data/dataset_info.json").write_text(json.dumps({"mine": entry}))
     text = "model_name_or_path: org/model\nstage: dpo\npref_beta: 0.2\ndataset: mine, other\nlora_target: q_proj,v_proj"
     recipe, doubts = converted("f.yaml", text, devices=1)
-    assert (doubts, recipe.objective.beta, recipe.lora.targets) == ({"dataset", "packing"}, 0.2, ("q_proj", "v_proj"))
+    assert doubts == {"dataset", "packing", "columns.query"}
+    assert (recipe.objective.beta, recipe.lora.targets) == (0.2, ("q_proj", "v_proj"))
     assert (recipe.data.sources[0].columns, recipe.train.epochs, recipe.optim.schedule) == (
         entry["columns"],
         3,
@@ -147,18 +152,48 @@ def test_a_deepspeed_config_alone_says_what_it_lacks(converted):
         ("base_model: x\nmax_steps: 9000", None, {"optim.warmup": 100}),
         ("base_model: x\nmax_steps: 99\nwarmup_steps: 0\nwarmup_ratio: 0.5", None, {"optim.warmup": 0}),
         ("base_model: x\nmax_steps: 99\nwarmup_ratio: 0.1\nsaves_per_epoch: 4", None, {"checkpoint.every": 25}),
-        ("base_model: x\nwarmup_ratio: 0.1\nevals_per_epoch: 4", "evals_per_epoch", {"optim.warmup": 0.1}),
+        ("base_model: x\nwarmup_ratio: 0.1\nevals_per_epoch: 4", None,
+         {"optim.warmup": 0.1, "train.validate_every": 0.25, "checkpoint.every": "epoch"}),
+        ("base_model: x\nnum_epochs: 2\nsaves_per_epoch: 1\neval_strategy: epoch", None,
+         {"checkpoint.every": 0.5, "train.validate_every": "epoch"}),
+        ("model_name_or_path: x\nsave_strategy: epoch\neval_steps: 0.2\nval_size: 0.1\nearly_stopping_steps: 3\n"
+         "dataset: a",
+         "dataset", {"checkpoint.every": "epoch", "train.validate_every": 0.2, "train.patience": 3}),
+        ("base_model: x\nval_set_size: 0.1\nearly_stopping_patience: 2\ndatasets: [{path: a.txt, type: completion}]",
+         None, {"train.patience": 2}),
+        ("base_model: x\nearly_stopping_patience: 2", "early_stopping_patience", {"train.patience": None}),
+        ("base_model: x\nadapter: lora\nlora_dropout: 0.1\nlora_target_modules: [lm_head]", "lora_dropout",
+         {"lora.dropout": None}),
+        ("base_model: x\nadapter: lora\nlora_dropout: 0.1\nlora_model_dir: a", None, {"lora.dropout": None}),
+        ("base_model: x\nadapter: lora\nlora_target_modules: [q_proj]\nlora_target_parameters: [experts.down_proj]",
+         None, {"lora.targets": ["q_proj", "experts.down_proj"]}),
+        ("base_model: x\nfsdp_version: 2\nfsdp_config: {offload_params: true, activation_checkpointing: true}", None,
+         {"parallel.zero": 3, "memory.offload": True, "memory.recompute": "full"}),
+        ("base_model: x\nfsdp: [auto_wrap]\nfsdp_config: {fsdp_sharding_strategy: SHARD_GRAD_OP}", None,
+         {"parallel.zero": 2}),
+        ("base_model: x\nplugins: [axolotl.integrations.liger.LigerPlugin]\nexpert_parallel_size: 2", None,
+         {"parallel.expert": 2}),
+        ("base_model: x\nunfrozen_parameters: [^model.language_model.*, ^lm_head.*]", None, {"model.freeze": []}),
+        ("base_model: x\npretraining_dataset: team/web\ntrain_on_inputs: true", "pretraining_dataset", {}),
+        ("base_model: x\ndatasets: [{path: a, type: chat_template, message_property_mappings: {role: from}}]",
+         None, {}),
+        ("base_model: x\ndatasets: [{path: a, type: chat_template, message_property_mappings: {role: who}}]",
+         "datasets", {}),
+        ("base_model: x\ndatasets: [{path: a, type: chat_template, roles: {user: [gpt]}}]", "datasets", {}),
+        ("base_model: x\ndatasets: [{path: a, type: alpaca}, {path: b, type: chat_template}]", "datasets",
+         {"data.chat_template": None}),
         ("base_model: x\nadapter: lora\nlora_target_modules: [self_attn.q_proj]", None,
          {"lora.targets": ["self_attn.q_proj"]}),
         ("base_model: x\nadapter: lora\nlora_target_modules: [qkv_proj]", None, {"lora.targets": ["qkv_proj"]}),
         ("base_model: x\nadapter: lora\nlora_target_modules: [v_proj, lm_head]", None,
          {"lora.targets": ["v_proj", "lm_head"]}),
-        ("base_model: x\nadapter: qlora\nload_in_4bit: true\nlora_modules_to_save: [lm_head]", None,
-         {"model.quantize": "nf4", "lora.modules_to_save": ["lm_head"]}),
+        ("base_model: x\nadapter: qlora\nload_in_4bit: true\nlora_modules_to_save: [lm_head]",
+         "bnb_config_kwargs.bnb_4bit_use_double_quant", {"model.quantize": "nf4", "lora.modules_to_save": ["lm_head"]}),
         ("base_model: x\nload_in_4bit: true", "load_in_4bit", {"model.source": "x"}),
         ("base_model: x\ncontext_parallel_size: 2\nactivation_offloading: true", None,
          {"parallel.context": 2, "memory.offload_activations": True}),
-        ("base_model: x\nadapter: lora\nlora_r: 4\nlora_alpha: 3\npeft_use_rslora: true", None, {"lora.alpha": 6}),
+        ("base_model: x\nadapter: lora\nlora_r: 4\nlora_alpha: 3\npeft_use_rslora: true", None,
+         {"lora.alpha": 3, "lora.rank_stabilized": True}),
         ("base_model: x\nadapter: lora\nlora_r: 0", "lora_r", {"lora.targets": ["q_proj", "v_proj"]}),
         ("base_model: x\ntensor_parallel_size: 2\nmicro_batch_size: 3", None, {"batch.global_size": 6}),
         ("base_model: x\nbatch_size: 7\nmicro_batch_size: 3", None, {"batch.global_size": 24}),
@@ -218,8 +253,9 @@ def test_the_batch_every_rate_and_lora_are_those_that_trl_and_transformers_work_
     assert [learning_rate(recipe.optim, n, 23) for n in range(1, 24)] == pytest.approx(rates, rel=1e-12)
     assert recipe.batch.global_size == 2 * theirs.per_device_train_batch_size * theirs.gradient_accumulation_steps
     peft = get_peft_config(ModelConfig(**lora))
-    scale = peft.lora_alpha / (peft.r**0.5 if peft.use_rslora else peft.r)
-    assert (recipe.lora.rank, recipe.lora.alpha / recipe.lora.rank) == (peft.r, pytest.approx(scale))
+    assert (recipe.lora.rank, recipe.lora.alpha) == (peft.r, peft.lora_alpha)
+    assert bool(recipe.lora.rank_stabilized) == peft.use_rslora
+    assert (recipe.lora.dropout or 0) == (0 if getattr(theirs, "disable_dropout", False) else peft.lora_dropout)
     assert recipe.lora.targets == tuple(lora.get("lora_target_modules", ("q_proj", "v_proj")))
 
 
@@ -258,7 +294,9 @@ def test_the_manual_has_the_tables_that_convert_goes_by():
     tools = [megatron.TABLE], [deepspeed.TABLE], [axolotl.TABLE, llama_factory.TABLE, trl.TABLE]
     for section, tables in zip(sections, tools, strict=True):
         rows = [
-            [re.findall("`(.+?)`", cell) for cell in row.split("|")[1:]] for row in section.split("\n") if "| `" in row
+            [re.findall("`(.+?)`", cell) for cell in row.split("|")[1:]]
+            for row in section.partition("\n### ")[0].split("\n")
+            if "| `" in row
         ]
         for column, table in enumerate(tables, 1):
             assert {name: row[0][0] for row in rows for name in row[column]} == table.keys
@@ -291,23 +329,36 @@ TRL = "model_name_or_path: x\ndataset_name: team/a\n"
 @pytest.mark.parametrize(
     ("text", "setting"),
     [
-        *((f"{AXOLOTL}rl: {method}", "rl") for method in ("kto", "orpo", "simpo", "ipo")),
-        *((f"{FACTORY}stage: {stage}", "stage") for stage in ("kto", "rm", "ppo")),
-        *((f"{FACTORY}stage: dpo\npref_loss: {loss}", "pref_loss") for loss in ("orpo", "simpo", "ipo")),
-        (f"{AXOLOTL}reward_model: true", "reward_model"),
+        (f"{AXOLOTL}rl: ebft", "rl"),
+        (f"{AXOLOTL}rl: simpo", "cpo_alpha"),
+        (f"{AXOLOTL}rl: dpo\ndpo_loss_type: [sigmoid, ipo]", "dpo_loss_type"),
+        (f"{AXOLOTL}rl: kto\nadapter: lora\nlora_model_dir: a", "rl"),
+        (f"{AXOLOTL}orpo_alpha: 0.1", "orpo_alpha"),
+        (f"{AXOLOTL}reward_model: true\nnum_labels: 2", "num_labels"),
+        (f"{AXOLOTL}plugins: [mine.LossPlugin]", "plugins"),
+        (f"{AXOLOTL}unfrozen_parameters: [^model.language_model.*]", "unfrozen_parameters"),
+        (f"{FACTORY}stage: ppo", "stage"),
+        (f"{FACTORY}stage: dpo\npref_loss: hinge", "pref_loss"),
+        (f"{FACTORY}stage: kto\npref_ftx: 0.1", "pref_ftx"),
+        (f"{FACTORY}stage: kto\nkto_chosen_weight: 0", "kto_chosen_weight"),
+        (f"{FACTORY}output_dir: llama-orpo", "objective.kind"),
         (f"{AXOLOTL}model_type: AutoModelForSequenceClassification", "model_type"),
         (f"{AXOLOTL}train_on_inputs: true", "train_on_inputs"),
         (f"{AXOLOTL}adapter: lora\npeft_use_dora: true", "peft_use_dora"),
         (f"{FACTORY}stage: sft\ntrain_on_prompt: true", "train_on_prompt"),
         (f"{FACTORY}stage: sft\nuse_dora: true", "use_dora"),
-        (f"{TRL}loss_type: ipo", "loss_type"),
+        (f"{TRL}loss_type: hinge", "loss_type"),
+        (f"{TRL}cpo_alpha: 0.5", "loss_type"),
+        (f"{TRL}loss_type: simpo", "cpo_alpha"),
+        (f"{TRL}loss_type: simpo\ncpo_alpha: 0\nalpha: 0.5", "alpha"),
         (f"{TRL}num_generations: 4\nloss_type: sapo", "loss_type"),
         (f"{TRL}num_generations: 4\ntop_p: 0.9", "top_p"),
         (f"{TRL}num_generations: 4\nnum_iterations: 2", "num_iterations"),
         (f"{TRL}num_generations: 4\nimportance_sampling_level: sequence", "importance_sampling_level"),
         (f"{AXOLOTL}rl: grpo\ntrl: {{mask_truncated_completions: true}}", "trl.mask_truncated_completions"),
-        (f"{TRL}desirable_weight: 1.0", "desirable_weight"),
-        (f"{TRL}output_dir: llama-orpo", "objective.kind"),
+        (f"{TRL}desirable_weight: 1.0\nloss_type: apo_zero_unpaired", "loss_type"),
+        (f"{TRL}output_dir: llama-bco", "objective.kind"),
+        (f"{TRL}output_dir: llama-reward\nbeta: 0.1", "objective.kind"),
         (f"{TRL}completion_only_loss: false", "completion_only_loss"),
     ],
 )
@@ -373,3 +424,97 @@ trl:
     assert (recipe.objective.loss, recipe.objective.beta, recipe.objective.clip) == ("gspo", 0.001, (0.0003, 0.0003))
     assert (recipe.sampler.shared, recipe.sampler.tensor) == (False, 2)
     assert doubts - {"warmup_steps"} == {"trl.reward_funcs", "trl.use_bias_correction_kl"}
+
+
+@pytest.mark.parametrize(
+    ("text", "objective", "dropout"),
+    [
+        (f"{AXOLOTL}rl_beta: 0.3", {}, 0.2),
+        (f"{AXOLOTL}rl: grpo", {"kind": "policy", "loss": "dapo", "clip": (0.2, 0.2)}, 0.2),
+        (f"{AXOLOTL}rl: ipo\ndpo_label_smoothing: 0.1", {"kind": "dpo", "loss": "ipo"}, None),
+        (f"{AXOLOTL}rl: dpo\ndpo_loss_type: [ipo]", {"kind": "dpo", "loss": "ipo"}, None),
+        (f"{AXOLOTL}rl: dpo\ndpo_label_smoothing: 0.1", {"kind": "dpo", "label_smoothing": 0.1}, None),
+        (f"{AXOLOTL}rl: orpo\norpo_alpha: 0.3", {"kind": "orpo", "beta": 0.3}, None),
+        (f"{AXOLOTL}rl: orpo\norpo_alpha: 0.3\nrl_beta: 0.4", {"kind": "orpo", "beta": 0.4}, None),
+        (f"{AXOLOTL}rl: simpo\ncpo_alpha: 0\nsimpo_gamma: 0", {"kind": "simpo", "beta": 0.1, "gamma": 0}, None),
+        (f"{AXOLOTL}rl: kto\nkto_undesirable_weight: 2", {"kind": "kto", "undesirable_weight": 2}, None),
+        (f"{AXOLOTL}reward_model: true\nnum_labels: 1\ncenter_rewards_coefficient: 0.01\n"
+         "model_type: AutoModelForSequenceClassification", {"kind": "reward", "center": 0.01}, None),
+        (f"{FACTORY}stage: sft\npref_loss: orpo\nsimpo_gamma: 1", {}, 0.2),
+        (f"{FACTORY}stage: rm", {"kind": "reward"}, 0.2),
+        (f"{FACTORY}stage: kto\nkto_chosen_weight: 3", {"kind": "kto", "desirable_weight": 3}, None),
+        (f"{FACTORY}stage: dpo\ndpo_label_smoothing: 0.1", {"kind": "dpo", "label_smoothing": 0.1}, None),
+        (f"{FACTORY}stage: dpo\npref_loss: ipo", {"kind": "dpo", "loss": "ipo"}, None),
+        (f"{FACTORY}stage: dpo\npref_loss: orpo", {"kind": "orpo", "lm_loss_on": "answer"}, None),
+        (f"{FACTORY}stage: dpo\npref_loss: simpo\nsimpo_gamma: 1", {"kind": "simpo", "beta": 0.1, "gamma": 1}, None),
+        (f"{TRL}loss_type: [ipo]\ndisable_dropout: false", {"kind": "dpo", "loss": "ipo"}, 0.2),
+    ],
+)  # fmt: skip
+def test_a_method_keeps_its_settings_and_the_dropout_that_its_trainer_applies(converted, text, objective, dropout):
+    lora = "adapter: lora" if text.startswith(AXOLOTL) else "use_peft: true" if text.startswith(TRL) else ""
+    converted("a.yml", f"{text}\n{lora}\nlora_dropout: 0.2")
+    recipe = Recipe.load("recipe.yaml")
+    assert (recipe.objective.model_dump(exclude_defaults=True), recipe.lora.dropout) == (objective, dropout)
+
+
+@pytest.mark.filterwarnings("ignore:.*experimental")
+@pytest.mark.parametrize(
+    ("kind", "config", "settings"),
+    [
+        ("kto", "trl:KTOConfig", {"desirable_weight": 1.5}),
+        ("kto", "trl:KTOConfig", {"output_dir": "llama-kto", "beta": 0.3}),
+        ("orpo", "trl.experimental.orpo:ORPOConfig", {"output_dir": "llama-orpo"}),
+        ("simpo", "trl.experimental.cpo:CPOConfig", {"loss_type": "simpo", "cpo_alpha": 0, "label_smoothing": 0.1}),
+        ("reward", "trl:RewardConfig", {"center_rewards_coefficient": 0.01}),
+    ],
+)
+def test_a_preference_method_gets_the_defaults_of_trls_config(converted, kind, config, settings):
+    lora = {"use_peft": True, "lora_task_type": "SEQ_CLS" if kind == "reward" else "CAUSAL_LM"}
+    converted("a.yml", TRL + yaml.dump(settings | lora))
+    recipe = Recipe.load("recipe.yaml")
+    theirs = pkgutil.resolve_name(config)(use_cpu=True, **settings)
+    arguments = load_objective(recipe.objective).arguments
+    names = {"gamma": "simpo_gamma", "center": "center_rewards_coefficient"}
+    assert (recipe.objective.kind, recipe.optim.lr) == (kind, theirs.learning_rate)
+    assert arguments == {key: getattr(theirs, names.get(key, key)) for key in arguments}
+    assert {names.get(key, key) for key in arguments} >= settings.keys() - {"output_dir", "loss_type", "cpo_alpha"}
+    assert recipe.data.seq_len == theirs.max_length * (1 if kind == "kto" else 2)
+    assert bool(recipe.lora.dropout) != theirs.disable_dropout
+
+
+def test_alpaca_records_are_trained_in_alpacas_prompt(converted):
+    records = [
+        {"instruction": "Add.", "input": "1 2", "output": "3"},
+        {"instruction": "Hi.", "input": "", "output": "Yo"},
+    ]
+    Path("a.jsonl").write_text("\n".join(map(json.dumps, records)))
+    recipe, _ = converted("a.yml", f"{AXOLOTL}chat_template: llama3\noutput_dir: out")
+    recipe = recipe.override({"model": {"preset": "tiny", "tokenizer": "bytes"}})
+    batch = data.whole_batch(*data.global_batch(recipe, 1))
+    text = bytes(token % 256 for token in batch.input_ids.flatten().tolist()).decode()  # the end token becomes 0
+    task, request = (
+        "Below is an instruction that describes a task",
+        "Write a response that appropriately completes the request.",
+    )
+    context = "paired with an input that provides further context"
+    assert f"{task}, {context}. {request}\n\n### Instruction:\nAdd.\n\n### Input:\n1 2\n\n### Response:\n3\0" in text
+    assert f"{task}. {request}\n\n### Instruction:\nHi.\n\n### Response:\nYo\0" in text
+    assert sorted(batch.targets.tolist()) == [*b"3Yo", 256, 256]
+
+
+@pytest.mark.parametrize("prefix", ["model.language_model.", "language_model.model.", r"model\.language_model\."])
+def test_targets_in_a_multimodal_models_names_select_its_text_layers(converted, prefix):
+    recipe, _ = converted(
+        "a.yml", f"{AXOLOTL}adapter: lora\nlora_target_modules: '{prefix}layers.1.self_attn.(q|v)_proj'"
+    )
+    config = trained_config(recipe.override({"model": {"preset": "tiny"}}))
+    assert adapted_projections(config) == [f"model.layers.1.self_attn.{each}_proj" for each in "qv"]
+
+
+@pytest.mark.parametrize(("most", "is_named"), [(2, True), (3, False)])
+def test_max_samples_cuts_a_hub_dataset_and_is_named_for_a_longer_file(converted, most, is_named):
+    Path("data").mkdir()
+    Path("data/a.json").write_text(json.dumps([{"text": "x"}] * 3))
+    Path("data/dataset_info.json").write_text(json.dumps({"a": {"file_name": "a.json"}, "b": {"hf_hub_url": "team/b"}}))
+    recipe, doubts = converted("a.yml", f"model_name_or_path: x\ndataset: a,b\nmax_samples: {most}")
+    assert (recipe.data.sources[1].split, "max_samples" in doubts) == (f"train[:{most}]", is_named)

@@ -21,6 +21,8 @@ CHANGING_WHAT_IS_TRAINED = """
     gamma_beta_ratio pref_ftx pref_bco_weight *label_smoothing* *use_weighting ld_alpha use_dft_loss use_eaft*
     reference_free f_divergence_type ref_model* sync_ref_model kd_* teacher_* lmbda trl.* num_generations use_vllm
     ppo_* --retro-* --mtp-num-layers --moe-shared-expert* --multi-latent-attention --hybrid-*
+    use_asft_loss mixture_of_depths reinit_weights use_onebitllms llmcompressor.* *output_router_logits
+    lora_exclude_modules expert_parallel_token_capacity
 """.split()  # noqa: SIM905
 
 

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-import os
 import re
 from typing import Any, NamedTuple
 
-from packtrain.tools.convert.conversion import Conversion, Verdict
+from packtrain.tools.convert.conversion import Conversion
 
 SAME = {
     "learning_rate": "optim.lr",
@@ -15,6 +14,7 @@ SAME = {
     "max_grad_norm": "optim.clip",
     "adam_epsilon": "optim.eps",
     "lora_alpha": "lora.alpha",
+    "lora_dropout": "lora.dropout",
     "output_dir": "run.dir",
     "save_total_limit": "checkpoint.keep",
     "seed": "seed",
@@ -34,7 +34,7 @@ WORKED_OUT = {
 NO_EFFECT = """
     logging_* log_level *_num_workers gradient_checkpointing_kwargs.* ddp_* tf32 flash_att*
     attn_implementation per_device_eval_batch_size run_name report_to overwrite_* do_train remove_unused_columns
-    use_liger_kernel
+    use_liger_kernel save_only_model save_safetensors low_cpu_mem_usage torch_compile* swanlab_* use_swanlab
 """.split()  # noqa: SIM905
 _SCHEDULES = {
     **dict.fromkeys(("cosine", "cosine_with_min_lr"), "cosine"),
@@ -42,7 +42,19 @@ _SCHEDULES = {
     "linear": "linear",
 }
 _ADAMW_IN_FP32 = re.compile(r"adamw_(torch(_fused)?|hf|apex_fused)|paged_adamw_32bit")
-_OTHER_METHODS = ("kto", "orpo", "simpo", "cpo", "ipo", "bco", "grpo", "rloo", "ppo", "gkd", "reward", "rm", "prm")
+# A multimodal model's text layers are model.layers here, so a target must match them without this part of the name too.
+_TEXT_MODEL = re.compile(r"model\\?\.language_model\\?\.|language_model\\?\.model\\?\.")
+# The names that Packtrain recognises for the parts of a message and for its speakers.
+_USUAL_NAMES = {
+    "role": ("role", "from"),
+    "content": ("content", "value"),
+    "thinking": ("reasoning_content", "reasoning", "thinking", "thought"),
+    "system": ("system",),
+    "user": ("user", "human"),
+    "assistant": ("assistant", "gpt"),
+    "function": ("function_call", "tool_call"),
+    **dict.fromkeys(("tool", "observation"), ("tool", "observation", "tool_response")),
+}
 
 
 class Dialect(NamedTuple):
@@ -122,10 +134,7 @@ def _iterations(it: Conversion, value: float) -> int | None:
 
 
 def every_share(it: Conversion, key: str, name: str, share: float) -> None:
-    if iterations := _iterations(it, share):
-        it.keys[key] = iterations
-    else:
-        it.note("to do", name, f"set {key} to {share:.3g} of the iterations that `data prepare` prints")
+    it.keys[key] = _iterations(it, share) or share
 
 
 def _interval(it: Conversion, key: str, steps: str, strategy: str) -> None:
@@ -133,8 +142,10 @@ def _interval(it: Conversion, key: str, steps: str, strategy: str) -> None:
         it.keys[key] = 0
     elif how == "steps" and it.number(steps):
         every_share(it, key, steps, it.number(steps))
+    elif how == "epoch":
+        it.keys[key] = "epoch"
     elif how not in ("steps", "no", "false"):
-        it.note("to do", strategy, f"set {key}, which takes iterations")
+        it.note("to do", strategy, f"set {key}, which takes iterations, a share of the run or epoch")
 
 
 def held_out(it: Conversion, name: str) -> None:
@@ -144,20 +155,29 @@ def held_out(it: Conversion, name: str) -> None:
         it.note("to do", name, "set data.validation, which takes a share and not a count")
 
 
-def lora(it: Conversion, targets: Any, rank_stabilized: str, dropout: float = 0) -> None:
+def lora(it: Conversion, targets: Any, rank_stabilized: str) -> None:
     """Convert the LoRA settings. `targets` may have any form that PEFT takes."""
     it.keys["lora.targets"] = _targets(targets)
-    if it.get(rank_stabilized) and {"lora.alpha", "lora.rank"} <= it.keys.keys():
-        it.keys["lora.alpha"] *= math.sqrt(it.keys["lora.rank"])
-    if "lora_dropout" in it or dropout:
-        verdict: Verdict = "unsupported" if it.number("lora_dropout", dropout) else "no effect"
-        it.note(verdict, "lora_dropout", "Packtrain has no dropout")
+    if it.get(rank_stabilized):
+        it.keys["lora.rank_stabilized"] = True
+
+
+def settle_lora(it: Conversion) -> None:
+    """Remove the LoRA keys that the run does not use. Call it after the method, which may turn dropout off."""
+    keys = it.keys
+    if not keys.keys() & {"lora.targets", "lora.source"}:
+        for key in ("lora.rank", "lora.alpha", "lora.dropout"):
+            keys.pop(key, None)
+    if keys.get("lora.dropout") and "lm_head" in keys.get("lora.targets", ()):
+        del keys["lora.dropout"]
+        it.unsupported("lora_dropout", "it is left out, since LoRA on lm_head cannot have it; or remove that target")
 
 
 def _targets(targets: Any) -> list[str] | str:
     if targets in ("all", "all-linear", ["all"], ["all-linear"]):
         return "all"
-    return list(dict.fromkeys(map(str, targets if isinstance(targets, list) else [targets])))
+    listed = targets if isinstance(targets, list) else [targets]
+    return list(dict.fromkeys(_TEXT_MODEL.sub("model.(language_model.)?", str(each)) for each in listed))
 
 
 def four_bits(it: Conversion, name: str, kind: tuple[str, str] | None = None) -> None:
@@ -173,48 +193,22 @@ def four_bits(it: Conversion, name: str, kind: tuple[str, str] | None = None) ->
         it.unsupported(kind[0], "nf4 stands in for it")
 
 
+def double_quantization(it: Conversion, name: str) -> None:
+    """Note the setting `name`, which is on by default, and with which that tool also quantises the blocks' scales."""
+    if "model.quantize" in it.keys and it.get(name, True):
+        it.unsupported(name, "the scales of the four-bit blocks are not quantised, so the weights are a little closer")
+
+
 def from_an_adapter(it: Conversion, name: str) -> None:
-    """Start LoRA from the adapter in the setting `name`, which brings its own rank, alpha and targets."""
-    for key in ("lora.rank", "lora.alpha", "lora.targets"):
+    """Start LoRA from the adapter in the setting `name`, which brings its own rank, scale, dropout and targets."""
+    for key in ("lora.rank", "lora.alpha", "lora.rank_stabilized", "lora.dropout", "lora.targets"):
         it.keys.pop(key, None)
     it.keys["lora.source"] = str(it.get(name))
 
 
-def objective(it: Conversion, name: str, kind: Any, known: dict[Any, str]) -> None:
-    """Convert the training method to `objective.kind`. Call it after the length and LoRA are converted."""
-    keys = it.keys
-    keys["objective.kind"] = known.get(kind if kind is None else str(kind), "lm")
-    if kind is not None and str(kind) not in known:
-        it.unconverted(name, f"{kind} is not built in; write it as an objective of your own")
-    if keys["objective.kind"] == "dpo":
-        keys["data.seq_len"] *= 2  # that tool limits the prompt with one answer, and a sample holds both sides
-    elif keys["objective.kind"] != "policy":
-        keys.pop("objective.beta", None)
-    if (
-        keys["objective.kind"] in ("dpo", "policy")
-        and "lora.source" in keys
-        and keys.get("objective.beta", keys["objective.kind"] == "dpo")
-    ):
-        it.unconverted(name, "the reference is the model with that adapter, and not the bare base as in that tool")
-    if "lora.targets" not in keys:
-        for key in ("lora.rank", "lora.alpha"):
-            keys.pop(key, None)
-
-
-def refuse_another_script(it: Conversion, is_grpo: bool = False) -> None:
-    """Refuse a file that does not state its method, if its settings or names suggest one that is not built in.
-
-    TRL's KTO, ORPO and reward configs may hold nothing but DPO's keys.
-    """
-    if it.get("lora_task_type", "CAUSAL_LM") != "CAUSAL_LM":
-        it.unconverted("lora_task_type", "only a language model can be trained, and not a classifier or a reward model")
-    names = [os.path.basename(it.file), *(str(it.get(name, "")) for name in ("output_dir", "hub_model_id", "run_name"))]
-    for name in names:
-        words = [word for word in re.split(r"[^a-z]+", name.lower()) if word in (*_OTHER_METHODS, "sft", "dpo")]
-        if words and words[-1] in _OTHER_METHODS and not (is_grpo and words[-1] == "grpo"):
-            problem = "and the file has no num_generations" if words[-1] == "grpo" else "which is not built in"
-            it.unconverted("objective.kind", f"the name {name} suggests {words[-1]}, {problem}")
-            return
+def is_usual_name(part: Any, name: Any) -> bool:
+    """Return whether Packtrain recognises this name for a part of a message, or for a speaker, without being told."""
+    return name in _USUAL_NAMES.get(part, ())
 
 
 def template(it: Conversion, name: str) -> None:

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from packtrain.tools.convert import hf_trainer
+from packtrain.tools.convert import hf_trainer, objectives
 from packtrain.tools.convert.conversion import Conversion, Table
 
 TABLE = Table(
@@ -17,10 +17,15 @@ TABLE = Table(
         "cutoff_len": "data.seq_len",
         "lora_rank": "lora.rank",
         "pref_beta": "objective.beta",
+        "dpo_label_smoothing": "objective.label_smoothing",
+        "simpo_gamma": "objective.gamma",
+        "kto_chosen_weight": "objective.desirable_weight",
+        "kto_rejected_weight": "objective.undesirable_weight",
+        "early_stopping_steps": "train.patience",
     },
     worked_out=hf_trainer.WORKED_OUT
     | {
-        **dict.fromkeys(("dataset", "dataset_dir", "mix_strategy", "interleave_probs"), "data.sources"),
+        **dict.fromkeys(("dataset", "dataset_dir", "mix_strategy", "interleave_probs", "max_samples"), "data.sources"),
         "val_size": "data.validation",
         "template": "data.chat_template",
         **dict.fromkeys(("per_device_train_batch_size", "packing", "neat_packing"), "batch.global_size"),
@@ -30,15 +35,22 @@ TABLE = Table(
         **dict.fromkeys(("finetuning_type", "lora_target"), "lora.targets"),
         "additional_target": "lora.modules_to_save",
         **dict.fromkeys(("quantization_bit", "quantization_method", "quantization_type"), "model.quantize"),
-        "use_rslora": "lora.alpha",
+        "use_rslora": "lora.rank_stabilized",
         "use_muon": "optim.kind",
         "loraplus_lr_ratio": "optim.groups",
         "adapter_name_or_path": "lora.source",
         **dict.fromkeys(("stage", "pref_loss"), "objective.kind"),
     },
-    no_effect=[*hf_trainer.NO_EFFECT, "plot_loss", "save_only_model"],
+    no_effect=[*hf_trainer.NO_EFFECT, "plot_loss", "use_v1_kernels"],
     on_by_default=("enable_thinking",),
 )
+_STAGES = {"pt": objectives.LM, "sft": objectives.LM, "rm": objectives.REWARD, "kto": objectives.KTO}
+_PREFERENCE_LOSSES = {
+    "sigmoid": objectives.DPO,
+    "ipo": objectives.IPO,
+    "orpo": {**objectives.ORPO, "lm_loss_on": "answer"},
+    "simpo": objectives.SIMPO,
+}
 _COLUMNS = {"query": "input", "response": "completion", "kto_tag": "label"}
 
 
@@ -62,15 +74,13 @@ def convert_file(it: Conversion, devices: int | None) -> Conversion:
         hf_trainer.four_bits(it, "quantization_bit", ("quantization_type", "nf4"))
     elif it.get("quantization_bit"):
         it.unsupported("quantization_bit", "only bitsandbytes' four bits are implemented, so nothing is quantised")
+    hf_trainer.double_quantization(it, "double_quantization")
     if kind in ("lora", "full"):
         it.note("translated", "finetuning_type", "lora" if kind == "lora" else "no lora, so all weights train")
     else:
         it.unconverted("finetuning_type", "all weights would train; name those to keep in model.freeze")
-    hf_trainer.objective(it, "stage", it.get("stage", "sft"), {"pt": "lm", "sft": "lm", "dpo": "dpo"})
-    if it.get("pref_loss", "sigmoid") != "sigmoid":
-        it.unconverted("pref_loss", "only DPO's own loss is built in; write another as an objective of your own")
-    if "stage" not in it:
-        hf_trainer.refuse_another_script(it)
+    _method(it)
+    hf_trainer.settle_lora(it)
     hf_trainer.template(it, "template")
     folder = Path(str(it.get("dataset_dir", "data")))
     try:
@@ -78,8 +88,51 @@ def convert_file(it: Conversion, devices: int | None) -> Conversion:
     except (OSError, ValueError, TypeError):
         known = {}
     if sources := [_source(it, folder, name, known.get(name)) for name in _listed(it.get("dataset", ""))]:
-        it.keys["data.sources"] = _mixed(it, sources)
+        it.keys["data.sources"] = _mixed(it, [_first_records(it, source) for source in sources])
     return it
+
+
+def _method(it: Conversion) -> None:
+    stage = str(it.get("stage", "sft"))
+    if stage == "dpo":
+        objectives.convert_method(it, "pref_loss", str(it.get("pref_loss", "sigmoid")), _PREFERENCE_LOSSES)
+    else:
+        objectives.convert_method(it, "stage", stage, _STAGES)
+    if stage in ("dpo", "kto"):
+        objectives.without_dropout(it)
+    if it.keys["objective.kind"] == "simpo":  # LLaMA-Factory smooths only DPO's own loss
+        it.keys.pop("objective.label_smoothing", None)
+    if stage == "rm":
+        it.unsupported("stage", "the reward's head has no dropout before it, where LLaMA-Factory's value head has 0.1")
+    if "stage" not in it and (named := objectives.method_in_names(it)):
+        it.unconverted("objective.kind", f"the name {named.name} suggests {named.method}, but the file has no stage")
+
+
+def _first_records(it: Conversion, source: dict[str, Any]) -> dict[str, Any]:
+    """Apply `max_samples`, which keeps the first records of each dataset. Only a hub dataset can be cut in that way."""
+    if (most := it.number("max_samples")) is None:
+        return source
+    if "hub" in source and "[" not in (split := str(source.get("split", "train"))):
+        return source | {"split": f"{split}[:{most}]"}
+    count = _count_records(Path(source["path"])) if "path" in source else None
+    if count is None or count > most:
+        origin = source.get("path") or source["hub"]
+        it.unsupported(
+            "max_samples", f"all of {origin} is trained; put its first {most} records in a file of their own"
+        )
+    return source
+
+
+def _count_records(path: Path) -> int | None:
+    """Return the number of records in a JSON or JSON Lines file, or None for any other file."""
+    try:
+        if path.suffix == ".jsonl":
+            with path.open("rb") as lines:
+                return sum(1 for line in lines if line.strip())
+        records = json.loads(path.read_bytes()) if path.suffix == ".json" else None
+    except (OSError, ValueError):
+        return None
+    return len(records) if isinstance(records, list) else None
 
 
 def _adapter(it: Conversion) -> None:
@@ -127,6 +180,14 @@ def _source(it: Conversion, folder: Path, name: str, entry: Any) -> dict[str, An
     columns = {parts.get(part, part): column for part, column in stated.items()}
     if media := [part for part in ("images", "videos", "audios") if columns.pop(part, None)]:
         it.unconverted("dataset", f"{name} has {' and '.join(media)}, and Packtrain trains on text alone")
-    if rest := [key for key in ("tags", "num_samples") if key in entry]:
+    if rest := [key for key in ("tags", "num_samples") if key in entry and not _are_usual_tags(entry[key])]:
         it.unsupported("dataset", f"{name}: not translated: {', '.join(rest)}; check it with `packtrain data show`")
+    if entry.get("formatting", "alpaca") == "alpaca" and it.get("stage") != "pt":
+        it.unsupported("columns.query", "a record's input follows its instruction after a blank line, not a line break")
     return source | ({"columns": columns} if columns else {})
+
+
+def _are_usual_tags(tags: Any) -> bool:
+    return isinstance(tags, dict) and all(
+        hf_trainer.is_usual_name(tag.removesuffix("_tag"), name) for tag, name in tags.items()
+    )
