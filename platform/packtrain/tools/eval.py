@@ -37,6 +37,7 @@ from packtrain.recipe.sections import Lora, Model
 from packtrain.sdk.run import Run
 from packtrain.storage.location import Location
 from packtrain.text.printable import printable
+from packtrain.text.progress import bar_hidden
 from packtrain_models.files.hf_folder import ADAPTER_CONFIG
 
 # The keys that bear on a score, or on how it is computed. A key that is not listed would do nothing, and is refused.
@@ -128,7 +129,8 @@ def _folder_or_adapter(target: str) -> dict[str, Any]:
 def _with_its_own_objective(recipe: Recipe, target: str) -> Recipe:
     """Have a reward model scored as one, whether the target is its run or its export."""
     if is_a_classifiers_config(published_config(recipe.model)):
-        return recipe.override({"objective": "reward", "model.config.architectures": []})
+        as_a_language_model = {"model.config.architectures": [], "model.config.tie_word_embeddings": True}
+        return recipe.override({"objective": "reward", **as_a_language_model})
     is_reward = is_run(target) and Run(target).recipe.objective.kind == "reward"
     return recipe.override({"objective": "reward"}) if is_reward else recipe
 
@@ -172,7 +174,8 @@ def _prepared(recipe: Recipe, log: Log) -> PreparedRun:
         raise InputError(re.sub(r"data\.validation(?=\.\d)", "data.sources", str(error))) from None
     held = prepared.data.report["validation"]
     for line in (*(describe_what_is_not_scored(held) if held else ()), *prepared.questions.notes()):
-        print(printable(line.strip()), file=sys.stderr)
+        with bar_hidden():
+            print(printable(line.strip()), file=sys.stderr)
     return prepared
 
 
