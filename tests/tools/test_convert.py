@@ -499,7 +499,7 @@ def test_alpaca_records_are_trained_in_alpacas_prompt(converted):
     context = "paired with an input that provides further context"
     assert f"{task}, {context}. {request}\n\n### Instruction:\nAdd.\n\n### Input:\n1 2\n\n### Response:\n3\0" in text
     assert f"{task}. {request}\n\n### Instruction:\nHi.\n\n### Response:\nYo\0" in text
-    assert sorted(batch.targets.tolist()) == [*b"3Yo", 256, 256]
+    assert sorted(batch.labels[batch.labels >= 0].tolist()) == [*b"3Yo", 256, 256]
 
 
 @pytest.mark.parametrize("prefix", ["model.language_model.", "language_model.model.", r"model\.language_model\."])
