@@ -30,7 +30,7 @@ from tests.support.sampling import tcp_bytes
 
 RECIPE = "smollm2-grpo"
 # For each case: the words before the question, the prompts in a step, TRL's steps, ours, and TRL's micro-batch sizes.
-CASES = {"long": (470, 2, 3, 5, ["2", "8"]), "short": (0, 4, 4, 8, ["8", "32"])}
+CASES = {"long": (470, 2, 3, 5, ["2", "8"]), "short": (0, 4, 3, 4, ["8", "32"])}
 NEW_TOKENS = 32
 
 
