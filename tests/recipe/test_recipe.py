@@ -147,7 +147,7 @@ def test_the_large_recipes_fit_their_gpus_by_the_estimate(name):
 def test_the_manual_names_only_real_keys_and_its_reference_has_them_all(page):
     sections = {
         name: section
-        for name, section in Recipe.load("quickstart", ["lora={}"])
+        for name, section in Recipe.load("smollm2-grpo", ["lora={}"])
         if name not in ("defaults_version", "seed", "phases")
     }
     keys = {f"{name}.{key}" for name, section in sections.items() for key in section.model_dump()}

@@ -128,6 +128,7 @@ class SamplerFleet:
             would_help = sum(view.total.values()) >= self._fewest_ranks()
             if own and would_help and min(waited, now - self._changed_at) > _YIELDING_SECONDS:
                 self._retire(own[-1], "the ranks need its devices")
+                own[-1].end()  # it may be waiting for weights from those very ranks, so it cannot finish first
             return
         if self._errors >= _MOST_ERRORS and not self._queue.has_waiting_jobs:
             return
