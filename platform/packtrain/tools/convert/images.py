@@ -24,7 +24,8 @@ def convert_llama_factory(it: Conversion) -> None:
 def convert_axolotl(it: Conversion) -> None:
     """Axolotl trains on images where a processor is named, and without an adapter it then trains every part."""
     if it.get("processor_type"):
-        it.keys["model.vision"] = "frozen" if it.get("adapter") or it.get("freeze_mm_modules") else "all"
+        is_frozen = any(it.get(name) for name in ("adapter", "freeze_mm_modules", "unfrozen_parameters"))
+        it.keys["model.vision"] = "frozen" if is_frozen else "all"
         if it.get("adapter") and "lora_target_modules" not in it:
             it.note("to do", "processor_type", "LoRA is on the text model alone; model.vision=all adds the tower")
     _note_the_sizes(it)
