@@ -118,7 +118,7 @@ def outcomes(folder: Path) -> list[Outcome]:
             settings = yaml.safe_load(file.read_text())
             if not isinstance(settings, dict) or not trains(settings) or media(settings) - {"images"}:
                 continue
-            difference, causes = (Difference.REFUSED, ("images",)) if media(settings) else judge(file, settings)
+            difference, causes = judge(file, settings)
             found.append(Outcome(file.relative_to(folder), bool(media(settings)), difference, causes))
     return found
 
