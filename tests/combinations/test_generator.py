@@ -39,7 +39,7 @@ def _keys_of(section, prefix=""):
 
 
 def test_every_recipe_key_is_drawn_or_listed_as_having_no_bearing_on_the_step(workspace):
-    needed = dict.fromkeys(("modules_to_save", "lora_rank", "lora_dropout", "rank_stabilized"), {"lora": "all"})
+    needed = {name: {"lora": "all"} for name in ("modules_to_save", "lora_rank", "lora_dropout", "rank_stabilized")}
     needed |= {"forest": {"conversations": True}}
     needed["policy_loss"] = {"objective": "policy"}
     draws = [
