@@ -74,7 +74,7 @@ def plan(
         }
     lessons = read_lessons(recipe.origin) if recipe.origin else Lessons()
     student = sizes.SizedPlan(recipe, hardware)
-    plans = []
+    plans: list[dict[str, Any]] = []
     for start, layout_recipe in restarts.by_layout(recipe).items():
         try:
             parallel = layout_recipe.parallel
