@@ -99,10 +99,12 @@ def test_pairs_can_have_a_second_model_as_their_reference(train_both_ways, bare,
 def test_neither_these_nor_the_built_in_objectives_use_a_private_name():
     built_in = [f"{objectives.__name__}.{module.name}" for module in pkgutil.iter_modules(objectives.__path__)]
     built_in.remove(interface := packtrain.Objective.__module__)
-    assert len(built_in) == 4
+    assert len(built_in) == 9
+    # These have the common preference losses, the name of the reward head, and the type of `outputs.batch`.
+    shared = {f"{objectives.__name__}.preferences", "packtrain.model.reward_head", "packtrain_models.batch"}
     for module in (scored_objectives, *map(pkgutil.resolve_name, built_in)):
         for node in ast.walk(ast.parse(inspect.getsource(module))):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("packtrain"):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("packtrain") and node.module not in shared:
                 assert (node.module, {name.name for name in node.names} - {*packtrain.__all__}) == (interface, set())
             elif isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self":
                 assert not node.attr.startswith("_")

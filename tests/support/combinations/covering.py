@@ -11,6 +11,7 @@ from tests.support.combinations.features import AXES, FEATURES, PLAINEST, RULES
 
 _RULES = [(rule, rule.features) for rule in RULES]
 _RULED = list(dict.fromkeys(name for _, names in _RULES for name in names))
+_RULES_OF = {name: [(rule, names) for rule, names in _RULES if name in names] for name in _RULED}
 
 
 def broken_rules(draw):
@@ -25,17 +26,28 @@ def pairs_of(draw):
     return itertools.combinations([(name, draw[name]) for name in FEATURES], 2)
 
 
-def _completed(partial, names, ranked, allowed=()):
-    """Give values to `names` by backtracking, so that only `allowed` rules are broken. Returns None if none do.
+def _values_for(name, partial, allowed):
+    """Yield the feature's values that break only `allowed` rules beside the partial draw."""
+    known = {*partial, name}
+    rules = [(rule, names) for rule, names in _RULES_OF[name] if rule not in allowed and known.issuperset(names)]
+    for value in FEATURES[name]:
+        draw = partial | {name: value}
+        if not any(rule.is_broken(*map(draw.get, names)) for rule, names in rules):
+            yield value
 
-    `ranked(draw, name)` lists a feature's values in the order in which they are tried.
+
+def _can_be_completed(partial, names, allowed):
+    """Whether `names` can be given values. It takes each feature's first value that fits, until one has none.
+
+    Then it tries each value of that feature before the others, so it does not search among features that play no part.
     """
-    if any(rule not in allowed for rule in broken_rules(partial)):
-        return None
-    if (name := next((each for each in names if each not in partial), None)) is None:
-        return partial
-    attempts = (_completed(partial | {name: value}, names, ranked, allowed) for value in ranked(partial, name))
-    return next(filter(None, attempts), None)
+    draw = dict(partial)
+    for name in (name for name in names if name not in partial):
+        if not (first := list(itertools.islice(_values_for(name, draw, allowed), 1))):
+            values = _values_for(name, partial, allowed)
+            return any(_can_be_completed(partial | {name: value}, names, allowed) for value in values)
+        draw[name] = first[0]
+    return True
 
 
 def _is_possible(partial, allowed=()):
@@ -48,7 +60,7 @@ def _is_possible(partial, allowed=()):
 
 @functools.cache
 def _has_values_for(items, names, allowed):
-    return _completed(dict(items), names, lambda _, name: FEATURES[name], allowed) is not None
+    return {*broken_rules(dict(items))} <= {*allowed} and _can_be_completed(dict(items), names, allowed)
 
 
 @functools.cache

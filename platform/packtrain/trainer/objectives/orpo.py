@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from packtrain.trainer.objectives.objective import Loss, Objective, Outputs, TokenBatch
+from packtrain.trainer.objectives.objective import Loss, Objective, Outputs
 from packtrain.trainer.objectives.preferences import REWARD_METRICS, logistic_loss, reward_metrics
+from packtrain_models.batch import TokenBatch
 
 
 class ORPO(Objective):
