@@ -7,7 +7,7 @@ GPU_PYTHON ?= 3.12
 PYTEST := $(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder
 MKDOCS := PATH="$(CURDIR)/.venv-docs/bin:$$PATH" PYTHONPATH=platform:models mkdocs
 
-.PHONY: install demo test test-slow test-soak test-full test-quick lint gpu-check gpu-bundle gpu-rehearsal docs docs-serve
+.PHONY: install demo test test-slow test-soak test-full test-quick lint gpu-check gpu-bundle gpu-rehearsal references docs docs-serve
 
 install: .venv/.installed
 
@@ -54,6 +54,9 @@ lint: install
 	$(PYTHON) -m venv .venv-docs
 	.venv-docs/bin/pip install --quiet --requirement $<
 	touch $@
+
+references: install
+	$(BIN)/python -m docs.site.references
 
 docs: .venv-docs/.installed
 	$(MKDOCS) build

@@ -1,4 +1,4 @@
-# `make docs` builds this. docs/site/hooks.py makes the navigation from docs/index.md, and generates the references.
+# `make docs` builds this. docs/site/hooks.py makes the navigation from docs/index.md, and generates the API reference.
 site_name: Packtrain
 strict: true
 use_directory_urls: false  # so that the site also works from files

@@ -22,7 +22,7 @@ from packtrain.data.documents.shapes.interpreter import Interpreter
 from packtrain.data.documents.template import with_fixed_date
 from packtrain.data.documents.tokenize import tokenize
 from packtrain.data.documents.tokenizer import Codec, load_codec
-from packtrain.recipe.sections import Source
+from packtrain.recipe.data import Source
 
 SPECIAL = r"<[|\uff5c][^<>\s'\"]+>|<\w+\|>|<(?:start|end)_of_\w+>|\[/?(?:INST|TOOL_\w+|AVAILABLE_TOOLS)\]"
 PORT = {"type": "object", "properties": {"port": {"type": "string", "description": "A name"}}, "required": ["port"]}

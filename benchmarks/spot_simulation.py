@@ -25,7 +25,7 @@ from packtrain.elastic.state import ControllerSettings
 from packtrain.layout.choosing import Devices, LayoutChooser, Lessons
 from packtrain.layout.gpus import named_gpu
 from packtrain.model.trained import trained_config
-from packtrain.recipe.sections import ENDLESS
+from packtrain.recipe.running import ENDLESS
 
 MOST_DEVICES = 256
 WHOLE_REPLICAS = {

@@ -1,6 +1,6 @@
 """MkDocs hooks that make a site of the manual, whose pages are written to be read in the repository too.
 
-They build the navigation from the index, fill in the generated references, and add a page for each file outside
+They build the navigation from the index, fill in the reference of the Python API, and add a page for each file outside
 `docs/` that the manual links to.
 """
 
@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -35,30 +34,6 @@ def navigation(docs: Path) -> list[dict[str, Any]]:
     unlisted = sorted({page.relative_to(docs).as_posix() for page in docs.rglob("*.md")} - listed)
     entries = [{name: [{title: path} for title, path in pages.items()]} for name, pages in sections.items()]
     return [{"Home": "index.md"}, *entries, *([{"More": unlisted}] if unlisted else [])]
-
-
-def command_reference() -> str:
-    """Return a Markdown section for each command, with its usage and its parameters."""
-    import typer
-
-    from packtrain.cli.main import app
-
-    return "\n".join(_command_sections(typer.main.get_command(app), "packtrain"))
-
-
-def _command_sections(command: Any, name: str) -> Iterator[str]:
-    if hasattr(command, "commands"):
-        for word, subcommand in sorted(command.commands.items()):
-            yield from _command_sections(subcommand, f"{name} {word}")
-        return
-    context = command.context_class(command, info_name=name)
-    yield f"## {name.removeprefix('packtrain ')}\n\n{command.help}\n"
-    yield f"```text\n{name} {' '.join(command.collect_usage_pieces(context))}\n```\n"
-    yield "| argument or option | meaning |\n|---|---|"
-    for usage, meaning in filter(None, (parameter.get_help_record(context) for parameter in command.params)):
-        escaped = re.sub(r"([|\[\]*])", r"\\\1", meaning).replace("<", "&lt;")
-        yield f"| `{usage}` | {escaped} |"
-    yield ""
 
 
 def api_reference() -> str:
@@ -131,6 +106,5 @@ def on_files(files: Files, config: MkDocsConfig) -> None:
 def on_page_markdown(markdown: str, page: Page, **_: Any) -> str:
     if page.file.src_uri.startswith(f"{_COPIES}/"):
         return markdown
-    generators = {"commands": command_reference, "api": api_reference}
     markdown = _with_site_links(DOCS / page.file.src_uri, markdown)
-    return re.sub(r"<!-- generated: (\w+) -->", lambda marker: generators[marker[1]](), markdown)
+    return markdown.replace("<!-- generated: api -->", api_reference())

@@ -7,7 +7,7 @@ import pytest
 from packtrain import InputError
 from packtrain.checkpoint.references import Reference
 from packtrain.checkpoint.retention import CheckpointScore, best_of, to_keep
-from packtrain.recipe.sections import Checkpoint
+from packtrain.recipe.running import Checkpoint
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from packtrain.data.documents.hub import pinned_revision
 from packtrain.data.documents.listing import list_files
 from packtrain.data.order.samples import Samples
 from packtrain.jobs.shipping import pack
-from packtrain.recipe.sections import Source
+from packtrain.recipe.data import Source
 from packtrain.runs.commits.pinning import with_models_pinned
 from packtrain.runs.folder import RunFolder
 from packtrain.storage.location import Location

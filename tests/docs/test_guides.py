@@ -149,7 +149,9 @@ def test_a_mixture_of_experts_goes_on_at_another_expert_size(on_the_cluster, tmp
 
 def test_a_phase_extends_the_context_at_another_layout_and_the_run_replays(on_the_cluster, tmp_path):
     with Guide("long-context", tmp_path, on_the_cluster) as guide:
-        assert "the phase from iteration 21 needs new ranks" in guide.run("packtrain train")
+        log = guide.run("packtrain train")
+        assert "the phase from iteration 21 needs new ranks" in log
+        assert "rope_theta: the model's own before, 100000 now" in log
         run = Run(tmp_path / "runs/longer")
         shapes = [(each["seq_len"], each["dp"], each.get("cp")) for each in run.metrics()]
         assert (shapes, run.status()["faults"]) == ([(128, 2, None)] * 20 + [(1024, 1, 2)] * 5, 0)

@@ -12,7 +12,7 @@ from docs.site import hooks
 from packtrain.cli.main import app
 from packtrain.data.documents.records import Conversation, MaskedTokens, Pair
 from packtrain.data.documents.shapes.interpreter import Interpreter
-from packtrain.recipe.sections import Source
+from packtrain.recipe.data import Source
 from packtrain_models.batch_builder import build_batch
 from packtrain_models.files.weights import initial_weights, load_weights
 from packtrain_models.layers.execution import Execution

@@ -152,4 +152,4 @@ def test_the_manual_names_only_real_keys_and_its_reference_has_them_all(page):
     }
     keys = {f"{name}.{key}" for name, section in sections.items() for key in section.model_dump()}
     named = set(re.findall(rf"`((?:{'|'.join(sections)})\.\w+)", (ROOT / page).read_text())) - {"run.json"}
-    assert named == keys if page == "docs/recipes.md" else named <= keys
+    assert named == keys if page == "docs/recipe-keys.md" else named <= keys

@@ -14,7 +14,7 @@ from packtrain.checkpoint.state import Progress
 from packtrain.metrics.log import Log
 from packtrain.node.messages import Saved
 from packtrain.preparation.prepared_run import PreparedRun
-from packtrain.recipe.sections import Checkpoint as Policy
+from packtrain.recipe.running import Checkpoint as Policy
 from packtrain.runs.commits.committing import Committer
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.lock import RunLock

@@ -18,7 +18,7 @@ from packtrain.checkpoint.references import Reference
 from packtrain.checkpoint.retention import CheckpointScore, to_keep
 from packtrain.metrics.log import Log
 from packtrain.preparation.prepared_run import PreparedRun
-from packtrain.recipe.sections import Checkpoint as Policy
+from packtrain.recipe.running import Checkpoint as Policy
 from packtrain.runs.commits.branching import with_parent_pinned
 from packtrain.runs.commits.rollback import finish_rollback
 from packtrain.runs.folder import RunFolder

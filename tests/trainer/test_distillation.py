@@ -17,7 +17,7 @@ from packtrain.node.messages import Scored
 from packtrain.preparation import scorer
 from packtrain.preparation.launch_plans import LaunchPlanner
 from packtrain.preparation.prepared_run import PreparedRun
-from packtrain.recipe.sections import Model
+from packtrain.recipe.model import Model
 from packtrain.tools.plan.command import plan
 from tests.support import reference
 from tests.support.exact_runs import EXACT, bits

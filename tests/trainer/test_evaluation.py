@@ -12,7 +12,7 @@ from packtrain.checkpoint.references import Reference
 from packtrain.checkpoint.state import Progress
 from packtrain.node.launch import TRAIN
 from packtrain.recipe.cadence import Cadence
-from packtrain.recipe.sections import Checkpoint
+from packtrain.recipe.running import Checkpoint
 from packtrain.tools.eval import evaluate
 from packtrain.trainer.saving.policy import is_due
 from packtrain.trainer.step.progress import validated

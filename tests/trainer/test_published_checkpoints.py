@@ -11,7 +11,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from packtrain import InputError
 from packtrain.model.files import model_config, weights_folder
-from packtrain.recipe.sections import Model
+from packtrain.recipe.model import Model
 from packtrain_models.boxes import Box
 from packtrain_models.files.weights import initial_weights
 from tests.support import reference

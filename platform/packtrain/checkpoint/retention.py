@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from packtrain.checkpoint.state import Progress
-from packtrain.recipe.sections import Checkpoint as Policy
+from packtrain.recipe.running import Checkpoint as Policy
 
 
 class CheckpointScore(NamedTuple):

@@ -15,8 +15,8 @@ from packtrain.data.documents.sources import list_inputs
 from packtrain.data.documents.tokenizer import Codec, load_codec
 from packtrain.data.prepare import check_corpus, source_for_objective
 from packtrain.plugins.objectives import ObjectiveCode
+from packtrain.recipe.data import Source
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import Source
 
 FILES = 8
 RECORDS = 200

@@ -22,8 +22,9 @@ from packtrain.data.prompt_sets import PromptPlanner, PromptSet, read_prompt_set
 from packtrain.data.step_source import step_source_of
 from packtrain.errors import InputError
 from packtrain.recipe.cadence import Cadence
+from packtrain.recipe.data import Source, SourceWithNumbers
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import ENDLESS, Source, SourceWithNumbers
+from packtrain.recipe.running import ENDLESS
 from packtrain.storage.location import make_room_for_open_files
 from packtrain.text.progress import Task
 

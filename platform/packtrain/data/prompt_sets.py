@@ -27,10 +27,10 @@ from packtrain.data.tasks.prompts import PromptEncoder, records_in
 from packtrain.data.tasks.questions import GradedPrompt
 from packtrain.errors import InputError
 from packtrain.plugins.graders import GraderCode
+from packtrain.recipe.data import Source
 from packtrain.recipe.evaluation import TaskSource
 from packtrain.recipe.recipe import Recipe
 from packtrain.recipe.sampling import BUILT_IN_GRADERS
-from packtrain.recipe.sections import Source
 
 FORMAT = "prompts"
 

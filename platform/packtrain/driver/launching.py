@@ -28,8 +28,8 @@ from packtrain.node.launch import Generation, LayoutPlan, RankSpec
 from packtrain.preparation.launch_plans import LaunchPlanner, memory_warnings
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.recipe.inputs import INITIAL_ADAPTER, INITIAL_WEIGHTS
+from packtrain.recipe.layout import Parallel
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import Parallel
 from packtrain.runs.commits.exactness import kept_micro_sizes
 from packtrain.runs.recorder import Recorder
 from packtrain.runs.rescue.files import RescueFolder

@@ -15,7 +15,7 @@ from packtrain.layout.memory import BYTES_PER_VALUE
 from packtrain.node.host import usable_cores
 from packtrain.node.launch import last_iteration
 from packtrain.preparation.prepared_run import PreparedRun
-from packtrain.recipe.sections import Parallel
+from packtrain.recipe.layout import Parallel
 from packtrain.runs.commits.exactness import kept_micro_sizes, kind_of_device
 from packtrain.runs.recorder import Recorder
 

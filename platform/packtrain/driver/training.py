@@ -20,8 +20,8 @@ from packtrain.metrics.log import Log
 from packtrain.metrics.records import Record
 from packtrain.node.launch import TRAIN
 from packtrain.preparation.prepared_run import PreparedRun, prepare_with_bar
+from packtrain.recipe.layout import Parallel
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import Parallel
 from packtrain.runs.commits.branching import with_parent_pinned
 from packtrain.runs.commits.pinning import known_weights, with_models_pinned
 from packtrain.runs.commits.rollback import finish_rollback, refuse_rollback, roll_back

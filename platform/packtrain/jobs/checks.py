@@ -29,10 +29,10 @@ from packtrain.plugins.graders import load_grader
 from packtrain.plugins.objectives import ObjectiveCode, load_objective
 from packtrain.preparation.images import with_vision_stated
 from packtrain.preparation.scorer import PreparedScorer
+from packtrain.recipe.data import Source
 from packtrain.recipe.inputs import named_inputs
 from packtrain.recipe.paths import named_functions
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import Source
 from packtrain.runs.commits.pinning import with_models_pinned
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.lock import confirmed_driver

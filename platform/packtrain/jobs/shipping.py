@@ -17,11 +17,11 @@ from packtrain.data.documents.splits import ALL
 from packtrain.errors import InputError
 from packtrain.model.files import PROCESSOR_FILES, SMALL_FILES, files_matching
 from packtrain.plugins.imports import source_files
+from packtrain.recipe.data import Source
 from packtrain.recipe.inputs import NamedInput, named_inputs
 from packtrain.recipe.paths import BUILTIN, named_functions
 from packtrain.recipe.phases import CHANGEABLE, SOURCE_KEY
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import Source
 from packtrain.storage.location import Location
 from packtrain_models.files.hf_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 

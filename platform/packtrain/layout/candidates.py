@@ -9,7 +9,7 @@ from typing import Any
 from packtrain.layout.choice import Candidate
 from packtrain.layout.devices import Devices
 from packtrain.layout.ranks import Layout, layout_refusal, most_expert_ranks
-from packtrain.recipe.sections import MOST_CONTEXT_RANKS
+from packtrain.recipe.layout import MOST_CONTEXT_RANKS
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.sizes import DEVICES
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from packtrain.layout.ranks import Layout
+from packtrain.recipe.layout import Memory, Parallel
 from packtrain.recipe.phases import Phase
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import Memory, Parallel
 
 
 class Candidate(NamedTuple):

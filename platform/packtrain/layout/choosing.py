@@ -27,7 +27,7 @@ from packtrain.layout.ranks import Layout
 from packtrain.layout.search import Search, Timed, with_fewer_replicas
 from packtrain.recipe.phases import CHOOSABLE_KEYS
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import ENDLESS
+from packtrain.recipe.running import ENDLESS
 from packtrain_models.config import ModelConfig
 
 __all__ = ["Devices", "LayoutChoice", "LayoutChooser", "Lessons", "UsableNode"]

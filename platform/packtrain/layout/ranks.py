@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from packtrain.errors import InputError
+from packtrain.recipe.layout import Parallel
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import Parallel
 from packtrain_models.architecture import TrainingNeeds
 from packtrain_models.config import ModelConfig
 from packtrain_models.placement import AxisPosition, even_split

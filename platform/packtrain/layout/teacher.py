@@ -14,8 +14,8 @@ from packtrain.layout.memory import surely_needed
 from packtrain.layout.ranks import Layout, check_layout, check_layouts, most_expert_ranks
 from packtrain.layout.stage_memory import scoring_bytes
 from packtrain.layout.stages import stage_ranks
+from packtrain.recipe.layout import Memory, Parallel
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import Memory, Parallel
 from packtrain_models.config import ModelConfig
 
 TOO_LARGE_ADVICE = "use more ranks, or a quantised teacher"

@@ -29,8 +29,8 @@ from packtrain.model.exported import (
 )
 from packtrain.model.files import stored_precision, weights_folder
 from packtrain.model.reward_head import as_a_classifier, is_a_reward_model
+from packtrain.recipe.model import Model
 from packtrain.recipe.paths import is_in_a_jobs_folder
-from packtrain.recipe.sections import Model
 from packtrain.storage.location import Location
 from packtrain_models.files.hf_folder import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json, write_tensors
 from packtrain_models.files.peft_export import adapter_contents, describe_adapter

@@ -28,8 +28,8 @@ from packtrain.model.cache import (
 )
 from packtrain.plugins.user_code import import_model_code
 from packtrain.recipe.inputs import named_inputs
+from packtrain.recipe.model import Lora, Model
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import Lora, Model
 from packtrain.storage.local_cache import cache_home, remembered_hash
 from packtrain.storage.location import Location, map_in_threads
 from packtrain.text.progress import Task, bar_hidden

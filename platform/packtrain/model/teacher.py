@@ -12,8 +12,8 @@ from packtrain.errors import InputError
 from packtrain.model.files import VOCABULARIES, local_folder, weights_digest, weights_folder
 from packtrain.model.trained import scoring_config
 from packtrain.recipe.inputs import INITIAL_WEIGHTS, TEACHER
+from packtrain.recipe.model import Model
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import Model
 from packtrain_models.config import ModelConfig, common_prefix_limit
 
 

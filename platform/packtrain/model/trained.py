@@ -16,8 +16,8 @@ from packtrain.plugins.objectives import ObjectiveCode, load_objective
 from packtrain.plugins.optimizers import with_slots_of
 from packtrain.plugins.own_optimizer import load_optimizer
 from packtrain.plugins.user_code import Modules, import_model_code
+from packtrain.recipe.model import Lora, Model
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import Lora, Model
 from packtrain_models.adapters import (
     is_expert_stack,
     kind_of,

@@ -13,8 +13,8 @@ import xxhash
 from packtrain.errors import InputError
 from packtrain.model.files import TOKENIZER_FILES, files_matching, local_folder, multimodal_config, tokenizer_folder
 from packtrain.model.untrained import processor_files
+from packtrain.recipe.model import Model
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import Model
 from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
 from packtrain_models.published import whole_config

@@ -24,7 +24,7 @@ from packtrain.plugins.optimizers import AdamW, UpdateRule
 from packtrain.recipe.cadence import Cadence
 from packtrain.recipe.inputs import INITIAL_ADAPTER, INITIAL_WEIGHTS
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import ENDLESS
+from packtrain.recipe.running import ENDLESS
 from packtrain_models.config import ModelConfig
 
 # The functions that a rank can run.

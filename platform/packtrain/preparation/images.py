@@ -14,8 +14,8 @@ from packtrain.data.prepare import source_for_objective
 from packtrain.errors import InputError
 from packtrain.model.vision import has_a_tower
 from packtrain.plugins.objectives import load_objective
+from packtrain.recipe.data import Source
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import Source
 
 
 def with_vision_stated(recipe: Recipe) -> Recipe:

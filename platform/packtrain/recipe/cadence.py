@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from packtrain.recipe.length import EpochSamples
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import ENDLESS
+from packtrain.recipe.running import ENDLESS
 
 
 class _EpochsOfAPhase(NamedTuple):

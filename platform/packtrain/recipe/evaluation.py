@@ -9,8 +9,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from packtrain.recipe.data import Columns, Source
 from packtrain.recipe.sampling import FunctionName, StopTexts
-from packtrain.recipe.sections import Columns, Count, Encoding, Positive, Section, Source, Text
+from packtrain.recipe.sections import Count, Encoding, Positive, Section, Text
 
 MOST_PROMPTS = 100
 TASK_ACCURACIES = ("accuracy", "accuracy_norm")
@@ -90,10 +91,16 @@ class Task(Section):
 
 
 class Evaluation(Section):
+    """What the run measures at each validation, beside the loss."""
+
     tasks: tuple[Task, ...] = Field(default=(), max_length=200)
+    """[Tasks](evaluation.md#tasks) that are scored at each validation."""
     prompts: tuple[Text, ...] = Field(default=(), max_length=MOST_PROMPTS)
+    """[Prompts](evaluation.md#answers-to-prompts) that are answered at each validation."""
     max_tokens: Annotated[Count, Field(le=4096)] = 64
+    """The most tokens that an answer to a prompt may have."""
     raw: bool = False
+    """If it is true, the prompts do not go through the chat template."""
 
     @field_validator("tasks", "prompts", mode="before")
     @classmethod

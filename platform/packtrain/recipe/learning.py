@@ -35,25 +35,55 @@ _KEYS_OF_A_CLASS = ("beta", "options", "teacher", "revision")
 
 
 class ObjectiveSection(Section):
+    """The loss that the run minimises. `objective: dpo` is short for `objective: {kind: dpo}`."""
+
     kind: Text = "lm"
+    """The loss: `lm`, [`dpo`, `simpo`, `orpo`, `kto`, `reward`](preferences.md), [`distill`](learning.md#distillation),
+    [`policy`](reinforcement-learning.md#losses), or [`package.module:Class`](objectives.md). It decides the result."""
     beta: NonNegative | None = None
-    clip: tuple[Annotated[NonNegative, Field(le=1)], NonNegative] | None = None  # below and above a ratio of 1
+    """For DPO, ORPO and KTO, beta (default 0.1). For SimPO, beta (default 2). For `policy`, the KL coefficient (default
+    0). It decides the result."""
+    clip: tuple[Annotated[NonNegative, Field(le=1)], NonNegative] | None = None
+    """How far `policy`'s probability ratio may go below and above 1. The default is `[0.2, 0.2]`. It decides the
+    result."""
     loss: Literal["dapo", "grpo", "dr_grpo", "gspo", "cispo", "sigmoid", "ipo"] | None = None
+    """For `policy`, the [form of the loss](reinforcement-learning.md#losses), which is `dapo` by default. For DPO it is
+    `sigmoid`, the default, or `ipo`. It decides the result."""
     label_smoothing: Annotated[NonNegative, Field(lt=0.5)] | None = None
-    gamma: NonNegative | None = None  # the margin that SimPO wants
+    """For DPO and SimPO, the probability that a pair's label is wrong. The default is 0. It decides the result."""
+    gamma: NonNegative | None = None
+    """The margin that SimPO wants between the two answers, which is 0.5 by default. It decides the result."""
     lm_loss_on: Literal["conversation", "answer"] | None = None
+    """Whether [ORPO's](preferences.md#orpo) cross-entropy covers the chosen `conversation`, which is the default, or
+    only its `answer`. It decides the result."""
     desirable_weight: Positive | None = None
+    """KTO's weight for a desirable answer, which is 1 by default. It decides the result."""
     undesirable_weight: Positive | None = None
-    center: NonNegative | None = None  # the weight of a reward model's penalty on rewards far from 0
-    max_tokens: Count | None = None  # what dr_grpo divides each sequence's loss by
+    """KTO's weight for an undesirable answer, which is 1 by default. It decides the result."""
+    center: NonNegative | None = None
+    """The weight of the penalty that keeps a reward model's rewards around 0. The default is 0. It decides the
+    result."""
+    max_tokens: Count | None = None
+    """The length that `dr_grpo` divides each row's loss by. The default is `rollouts.max_tokens`, or else
+    `data.seq_len`. It decides the result."""
     z_loss: NonNegative = 0.0
+    """For `lm` and `distill`, the weight of the [squared log-sum-exp](learning.md#z-loss). It decides the result."""
     teacher: Text | None = None
-    revision: Text | None = None  # of the teacher
+    """The model to distil, or the [scorer](objectives.md#scores-of-a-frozen-model) of your own objective. It is named
+    as `model.source` is. It decides the result."""
+    revision: Text | None = None
+    """The teacher's branch, tag or commit. It is recorded as `model.revision` is."""
     top_k: Count | None = None
+    """How many of the teacher's likeliest tokens are kept, which is 64 by default. It decides the result."""
     temperature: Annotated[Positive, Field(ge=0.01, le=100)] | None = None
+    """For `distill`, the temperature of both models. For `policy`, the temperature at which the rows were sampled. The
+    default is 1. It decides the result."""
     lm_weight: NonNegative = 0.0
+    """For `distill`, the weight of the data's own cross-entropy. It decides the result."""
     options: FreeForm = Field(default_factory=dict)
+    """The arguments of an objective of your own. It decides the result."""
     path: Text | None = None
+    """The folder that holds the module of an objective of your own."""
 
     @classmethod
     def _expand(cls, raw: Any) -> Any:
@@ -118,21 +148,43 @@ class Group(Section):
 
 
 class Optim(Section):
+    """The optimiser and its learning-rate schedule."""
+
     kind: Text = "adamw"
+    """The optimiser: `adamw`, [`muon`](learning.md#muon), or [`package.module:Class`](learning.md#your-own-optimiser).
+    It decides the result."""
     lr: NonNegative = 3e-4
+    """The peak learning rate. It decides the result."""
     schedule: Literal["constant", "linear", "cosine", "wsd"] = "cosine"
+    """How the rate changes after the warm-up. A decay ends on the last iteration. It decides the result."""
     warmup: Natural | Share | Literal["auto"] = "auto"
+    """The iterations of linear warm-up, or below 1 a share of the run. `auto` is a tenth of the run, and at most 100.
+    It decides the result."""
     first_step: Literal[0, 1] = 1
+    """The schedule's step in the first iteration. With 0 the schedule is Hugging Face's, where a warm-up starts at a
+    rate of 0 and a decay ends one step short. It decides the result."""
     min_lr_ratio: Annotated[NonNegative, Field(le=1)] = 0.1
+    """Where a decay ends, as a share of `optim.lr`. It decides the result."""
     decay_share: Annotated[Positive, Field(le=1)] = 0.2
+    """For `wsd`, the last part of the run, in which the rate falls linearly. It decides the result."""
     decay_start: Count | None = None
+    """The first iteration of the decay, in place of `optim.decay_share` or the end of the warm-up. It decides the
+    result."""
     betas: tuple[Share, Share] = (0.9, 0.95)
+    """AdamW's two betas. It decides the result."""
     eps: Positive = 1e-8
+    """AdamW's epsilon. It decides the result."""
     weight_decay: NonNegative = 0.1
+    """The weight decay, which applies to parameters of two or more dimensions. It decides the result."""
     clip: NonNegative = 1.0
+    """The largest gradient norm. A value of 0 turns clipping off. It decides the result."""
     groups: tuple[Group, ...] = Field(default=(), max_length=1000)
+    """[Parameter groups](learning.md#groups), chosen by glob, with their own learning-rate scale and weight decay. It
+    decides the result."""
     options: FreeForm = Field(default_factory=dict)
+    """The arguments of an optimiser of your own. It decides the result."""
     path: Text | None = None
+    """The folder that holds the module of an optimiser of your own."""
 
     @field_validator("kind", mode="before")
     @classmethod

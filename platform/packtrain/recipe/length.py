@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from fractions import Fraction
 
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import ENDLESS, Train
+from packtrain.recipe.running import ENDLESS, Train
 
 EpochSamples = Callable[[Recipe], int]  # the samples in one pass over a phase's sources
 

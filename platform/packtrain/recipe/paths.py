@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from packtrain.errors import InputError
+from packtrain.recipe.data import IN_MEMORY, Data, Source
 from packtrain.recipe.evaluation import Evaluation
 from packtrain.recipe.inputs import named_inputs
 from packtrain.recipe.learning import ObjectiveSection, Optim
+from packtrain.recipe.model import Lora, Model
+from packtrain.recipe.running import RunSection
 from packtrain.recipe.sampling import Rollouts
-from packtrain.recipe.sections import IN_MEMORY, Data, Lora, Model, RunSection, Source
 from packtrain.storage.location import Location
 
 BUILTIN = "builtin:"

@@ -10,8 +10,10 @@ from typing import Any
 
 from pydantic import Field, field_serializer, field_validator
 
+from packtrain.recipe.data import IN_MEMORY, is_dataset
+from packtrain.recipe.layout import Memory, Parallel
 from packtrain.recipe.learning import Optim
-from packtrain.recipe.sections import IN_MEMORY, Count, Memory, Parallel, Section, is_dataset
+from packtrain.recipe.sections import Count, Section
 
 MOST_PHASES = 1000
 LENGTH_KEYS = ("train.iterations", "train.tokens", "train.epochs")

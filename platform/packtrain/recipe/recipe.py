@@ -25,31 +25,17 @@ from pydantic_core import PydanticCustomError
 
 from packtrain.errors import InputError
 from packtrain.recipe import yaml_file
+from packtrain.recipe.data import LARGEST_BATCH, Batch, Data, Source
 from packtrain.recipe.evaluation import Evaluation
 from packtrain.recipe.inputs import INPUT_KEYS
+from packtrain.recipe.layout import Memory, Parallel
 from packtrain.recipe.learning import ObjectiveSection, Optim
+from packtrain.recipe.model import Lora, Model, Moe
 from packtrain.recipe.paths import anchor_paths, find_recipe
 from packtrain.recipe.phases import CHOOSABLE_KEYS, LAYOUT_KEYS, MOST_PHASES, SOURCE_KEY, Phase, refusal
+from packtrain.recipe.running import ONE_LENGTH, Checkpoint, Profile, RunSection, Track, Train
 from packtrain.recipe.sampling import Rollouts, Sampler
-from packtrain.recipe.sections import (
-    LARGEST_BATCH,
-    ONE_LENGTH,
-    Batch,
-    Checkpoint,
-    Data,
-    Lora,
-    Memory,
-    Model,
-    Moe,
-    Natural,
-    Parallel,
-    Profile,
-    RunSection,
-    Section,
-    Source,
-    Track,
-    Train,
-)
+from packtrain.recipe.sections import Natural, Section
 from packtrain.recipe.yaml_file import KeyPath
 from packtrain.storage.location import Location
 
@@ -89,7 +75,10 @@ class Recipe(Section):
 
     # A run keeps the defaults that it began with. docs/upgrading.md lists those of version 1.
     defaults_version: Literal[1, 2] = 2
+    """Which release's defaults apply. A run that began with version 1 keeps it, and
+    [Upgrading](upgrading.md#defaults-that-have-changed) lists the differences."""
     seed: Natural = 0
+    """The seed of the initial weights, the sample order and dropout. It decides the result."""
     model: Model
     lora: Lora | None = None
     objective: ObjectiveSection = Field(default_factory=ObjectiveSection)
@@ -108,6 +97,7 @@ class Recipe(Section):
     track: Track = Field(default_factory=Track)
     run: RunSection = Field(default_factory=RunSection)
     phases: tuple[Phase, ...] = Field(default=(), max_length=MOST_PHASES)
+    """Up to 1,000 [changes](steering.md#phases) that hold from an iteration on. It decides the result."""
     _notes: _Notes = PrivateAttr(_Notes())
 
     @classmethod

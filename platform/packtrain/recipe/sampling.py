@@ -27,18 +27,30 @@ StopTexts = Annotated[tuple[Text, ...], BeforeValidator(lambda raw: [raw] if isi
 
 
 class Rollouts(Section):
-    """How a run answers the prompts in its sources, and how it rewards the answers."""
+    """With this section, the sources hold prompts, and the run samples answers to them and rewards those."""
 
     reward: FunctionName
-    code_path: Text | None = None  # the folder that holds the reward's module
+    """The [reward function](reinforcement-learning.md#rewards): `exact_match`, `final_number` or
+    `package.module:function`. It decides the result."""
+    code_path: Text | None = None
+    """The folder that holds the reward function's module."""
     group: Annotated[Count, Field(le=MOST_ANSWERS)] = 8
+    """The number of answers to each prompt. It decides the result."""
     max_tokens: Count = 512
+    """The most tokens that one answer may have. It decides the result."""
     stop: StopTexts = ()
-    chat: bool | None = None  # by default, a prompt goes through the chat template if the tokenizer has one
+    """Texts that end an answer. It decides the result."""
+    chat: bool | None = None
+    """Whether a prompt goes through the chat template. By default it does if the tokenizer has one. It decides the
+    result."""
     scale_rewards: Literal["group", "batch", "none"] = "group"
-    workers: Annotated[Count, Field(le=256)] = 4  # the processes on each sampler's node that call the function
-    timeout: Positive = 60.0  # seconds, for one call of the reward function
-    failed_reward: float | None = None  # the reward where that call fails; by default the run stops
+    """Whose standard deviation divides the advantages. It decides the result."""
+    workers: Annotated[Count, Field(le=256)] = 4
+    """The number of processes beside each sampler that call the reward function."""
+    timeout: Positive = 60.0
+    """The seconds that one call of the reward function may take."""
+    failed_reward: float | None = None
+    """The reward of an answer on which the function fails. By default the run stops there."""
 
     @property
     def deciding(self) -> dict[str, Any]:
@@ -56,12 +68,20 @@ class Sampler(Section):
     """Where answers are generated, and how old the weights may be that generate them."""
 
     engine: Literal["auto", "transformers", "vllm"] = "auto"
-    replicas: Count | tuple[Count, Count] | None = None  # by default 1, or with `shared` as many as fit
+    """The [engine](reinforcement-learning.md#samplers) that generates. `auto` takes vLLM on GPUs where it is
+    installed."""
+    replicas: Count | tuple[Count, Count] | None = None
+    """The number of samplers, or `[min, max]`. The default is 1, or with `shared` as many as fit."""
     tensor: Count = 1
+    """The number of devices that each sampler has."""
     shared: bool = False
+    """Whether the samplers take turns with the ranks on the same devices."""
     max_staleness: Annotated[Natural, Field(le=64)] = 1
-    python: Text | None = None  # the interpreter of an environment that has vLLM
-    options: FreeForm = Field(default_factory=dict)  # further arguments of `vllm.LLM`
+    """The most steps by which a rollout's weights may be behind."""
+    python: Text | None = None
+    """The interpreter of another environment that has vLLM."""
+    options: FreeForm = Field(default_factory=dict)
+    """Further arguments for `vllm.LLM`."""
 
     @property
     def replica_range(self) -> tuple[int, int]:

@@ -3,7 +3,7 @@
 import math
 
 from packtrain.recipe.learning import Optim
-from packtrain.recipe.sections import ENDLESS
+from packtrain.recipe.running import ENDLESS
 
 
 def learning_rate(optim: Optim, iteration: int, iterations: int) -> float:

@@ -12,8 +12,8 @@ from typing import Any
 
 from packtrain.checkpoint.store import CheckpointStore
 from packtrain.errors import InputError
+from packtrain.recipe.model import Model
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import Model
 from packtrain.runs.records.journal import records_from
 from packtrain.storage.location import Location, is_temporary
 

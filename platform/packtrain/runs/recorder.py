@@ -20,7 +20,7 @@ from packtrain.node.launch import Launch
 from packtrain.node.messages import Saved
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.preparation.questions import with_completions_as_text
-from packtrain.recipe.sections import ENDLESS
+from packtrain.recipe.running import ENDLESS
 from packtrain.runs.commits import exactness
 from packtrain.runs.commits.branching import branch_point, parent_checkpoint, parent_folder
 from packtrain.runs.commits.committing import Committer

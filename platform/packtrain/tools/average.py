@@ -32,7 +32,7 @@ from packtrain.model.files import (
     weights_folder,
 )
 from packtrain.model.untrained import Untrained
-from packtrain.recipe.sections import Model
+from packtrain.recipe.model import Model
 from packtrain.runs.exporting import atomic_output_folder, refuse_a_bad_target
 from packtrain_models.boxes import Box
 from packtrain_models.errors import ModelError

@@ -32,8 +32,8 @@ from packtrain.plugins.objectives import load_objective
 from packtrain.preparation.initial_weights import loses_its_merge_in_bf16
 from packtrain.preparation.launch_plans import LaunchPlanner
 from packtrain.preparation.prepared_run import PreparedRun
+from packtrain.recipe.model import Lora, Model
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import Lora, Model
 from packtrain.sdk.run import Run
 from packtrain.storage.location import Location
 from packtrain.text.printable import printable

@@ -23,7 +23,8 @@ from packtrain.data.tasks.reading import naming
 from packtrain.errors import InputError
 from packtrain.model.files import model_config, multimodal_config, tokenizer_folder, weights_folder
 from packtrain.model.vision import ProcessorFiles, has_a_tower
-from packtrain.recipe.sections import LONGEST_SAMPLE, Model
+from packtrain.recipe.data import LONGEST_SAMPLE
+from packtrain.recipe.model import Model
 from packtrain.sdk.run import Run
 from packtrain.storage.location import Location
 from packtrain_models.image_marks import is_image

@@ -8,7 +8,7 @@ from packtrain.elastic import actions, events
 from packtrain.elastic.faults import MAX_ATTEMPTS
 from packtrain.elastic.state import ControllerSettings, Lifecycle
 from packtrain.node.messages import FailureKind
-from packtrain.recipe.sections import ENDLESS
+from packtrain.recipe.running import ENDLESS
 from tests.support.simulator.choosers import MadeUpChooser
 from tests.support.simulator.driver import SimulatedDriver, Stored
 from tests.support.simulator.loop import STEPS, LoopDriver

@@ -22,7 +22,7 @@ from packtrain.data.cache.upgrades import first_parts_cut_in_one_pass
 from packtrain.data.documents.sources import SourceFile
 from packtrain.data.documents.tokenizer import Codec
 from packtrain.errors import InputError
-from packtrain.recipe.sections import Source
+from packtrain.recipe.data import Source
 from packtrain.storage.claims import Claim
 from packtrain.storage.location import map_in_threads
 

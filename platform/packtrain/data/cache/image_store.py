@@ -29,7 +29,7 @@ from packtrain.data.documents.shapes.interpreter import Interpreter
 from packtrain.data.documents.sources import SourceFile
 from packtrain.data.images.decoding import BadImage, bytes_of, check_size, decoded, file_of, name_of
 from packtrain.data.images.marks import StoredImage
-from packtrain.recipe.sections import Source
+from packtrain.recipe.data import Source
 from packtrain.storage.location import Location, map_in_threads
 from packtrain_models.image_marks import KEY_DIGITS
 

@@ -22,7 +22,7 @@ from packtrain.data.documents.shapes.interpreter import Interpreter
 from packtrain.data.documents.tokenize import TokenizedPart, tokenize
 from packtrain.data.documents.tokenizer import Codec
 from packtrain.errors import InputError
-from packtrain.recipe.sections import Source
+from packtrain.recipe.data import Source
 
 _WORTH_PROCESSES = 2 * parts.PART_BYTES  # bytes to read
 _MOST_PROCESSES = 8  # the one thread that reads the records cannot keep more of them busy

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from packtrain.recipe.sections import Source
+from packtrain.recipe.data import Source
 from packtrain.text.progress import bar_hidden
 
 

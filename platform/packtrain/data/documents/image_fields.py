@@ -14,7 +14,7 @@ from packtrain.data.documents.shapes.fields import IMAGE_FIELDS
 from packtrain.data.documents.shapes.values import UnreadableValue, is_absent, parsed
 from packtrain.data.images.decoding import BadImage, content_of
 from packtrain.data.images.marks import MARK, MARKER, images_of
-from packtrain.recipe.sections import Columns
+from packtrain.recipe.data import Columns
 
 STRAY_MARKER = f"{MARKER} markers in records that have no image, which are trained as text"
 _IMAGE_PARTS = ("image", "image_url", "input_image")

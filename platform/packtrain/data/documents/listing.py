@@ -11,7 +11,7 @@ from pathlib import PurePosixPath
 from packtrain.data.documents.readers import DATA_SUFFIXES, suffix_of
 from packtrain.data.documents.splits import ALL, choose_split
 from packtrain.errors import InputError
-from packtrain.recipe.sections import Source
+from packtrain.recipe.data import Source
 from packtrain.storage.location import Location
 
 _NOT_DATA = re.compile(r"(readme|license|licence)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)

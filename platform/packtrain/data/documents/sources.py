@@ -23,9 +23,9 @@ from packtrain.data.documents.records import Records
 from packtrain.data.documents.splits import ALL, is_trained_on
 from packtrain.data.images.corners import corner_records
 from packtrain.errors import InputError
+from packtrain.recipe.data import IN_MEMORY, Source
 from packtrain.recipe.evaluation import TaskSource
 from packtrain.recipe.paths import BUILTIN
-from packtrain.recipe.sections import IN_MEMORY, Source
 from packtrain.storage.local_cache import remembered_hash
 from packtrain.storage.location import Location, map_in_threads
 

@@ -17,7 +17,7 @@ from packtrain.data.documents.tokenizer import Codec
 from packtrain.data.steps.rows import StepRows
 from packtrain.errors import InputError
 from packtrain.plugins.objectives import REFERENCE, ObjectiveCode
-from packtrain.recipe.sections import IN_MEMORY, SourceWithNumbers
+from packtrain.recipe.data import IN_MEMORY, SourceWithNumbers
 from packtrain_models.image_marks import IMAGE
 
 _ADVICE_FOR_A_SOURCE = "; `columns:"

@@ -22,8 +22,8 @@ from packtrain.data.tasks.fields import BadItem
 from packtrain.data.tasks.items import prompt_of, with_its_context
 from packtrain.data.tasks.reading import naming, record_of
 from packtrain.errors import InputError
+from packtrain.recipe.data import LONGEST_SAMPLE, Columns
 from packtrain.recipe.evaluation import TaskSource
-from packtrain.recipe.sections import LONGEST_SAMPLE, Columns
 
 MOST_IN_A_FILE = 100_000
 _AN_ANSWER = "\ue000answer\ue001"

@@ -9,7 +9,7 @@ from packtrain.checkpoint.store import StoredCheckpoint
 from packtrain.errors import InputError
 from packtrain.model.files import pinned_checkpoint
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import RunSection
+from packtrain.recipe.running import RunSection
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.records.journal import read_lines
 

@@ -12,7 +12,7 @@ from packtrain.checkpoint.store import MANIFEST, StoredCheckpoint
 from packtrain.errors import InputError, RunError
 from packtrain.node.messages import Saved
 from packtrain.recipe.cadence import Cadence
-from packtrain.recipe.sections import Checkpoint as Policy
+from packtrain.recipe.running import Checkpoint as Policy
 from packtrain.runs.commits.keeping import kept_for_good, rankings
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.records.events import EventLog

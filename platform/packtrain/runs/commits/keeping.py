@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from packtrain.checkpoint.retention import CheckpointScore, milestones_and_best
 from packtrain.checkpoint.store import CheckpointStore, StoredCheckpoint
 from packtrain.errors import InputError
-from packtrain.recipe.sections import Checkpoint as Policy
+from packtrain.recipe.running import Checkpoint as Policy
 from packtrain.runs.folder import RunFolder
 
 FORMAT_VERSION = 1

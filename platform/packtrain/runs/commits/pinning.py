@@ -15,8 +15,9 @@ from packtrain.model.files import (
     with_the_code_of_its_run,
 )
 from packtrain.model.kept_inputs import KeptInput, inputs_of, restore
+from packtrain.recipe.data import Source
+from packtrain.recipe.model import Model
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import Model, Source
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.upgrades.defaults import about_the_run, related_runs, with_the_defaults_it_began_with
 from packtrain.runs.upgrades.inputs import restore_small_files

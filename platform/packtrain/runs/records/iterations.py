@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from packtrain.data.prepare import PreparedData
 from packtrain.metrics.log import Log
 from packtrain.metrics.records import Record
-from packtrain.recipe.sections import ENDLESS
+from packtrain.recipe.running import ENDLESS
 from packtrain.runs.records.headline import Headline
 from packtrain.runs.records.journal import Journal
 from packtrain.runs.records.tally import Tally

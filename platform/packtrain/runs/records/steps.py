@@ -13,8 +13,8 @@ from packtrain.errors import InputError
 from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.recipe.length import run_lengths
 from packtrain.recipe.recipe import Recipe
+from packtrain.recipe.running import ENDLESS
 from packtrain.recipe.schedule import learning_rate
-from packtrain.recipe.sections import ENDLESS
 from packtrain.runs.commits.branching import branch_point
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.records.writer import Writer

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from packtrain.checkpoint.about import CODE_OF
+from packtrain.recipe.phases import ROPE_KEYS
 from packtrain.runs.steering.settings import LENGTH, Key, Settings, SettingsTimeline, key_name
 
 
@@ -22,6 +23,8 @@ class RecipeChange:
 
     @classmethod
     def of(cls, key: Key, before: Settings, after: Settings) -> RecipeChange:
+        if key in ROPE_KEYS and key not in before:
+            return cls(key_name(key), None, after[key], f"the model's own before, {after[key]} now")
         if key != LENGTH:
             return cls(key_name(key), before.get(key, 0), after.get(key, 0))
         (old_key, old) = before[LENGTH]

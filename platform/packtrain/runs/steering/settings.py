@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from packtrain.recipe.data import Source
 from packtrain.recipe.phases import CHANGEABLE, LAYOUT_KEYS, LENGTH_KEYS, ROPE_KEYS, SOURCE_KEY
 from packtrain.recipe.recipe import Recipe, dotted
-from packtrain.recipe.sections import Source
 
 LENGTH = "length"
 MICRO_SIZE = "batch.micro_size"

@@ -10,7 +10,7 @@ from packtrain.data.prepare import prepare_data
 from packtrain.errors import InputError
 from packtrain.model.teacher import prefix_limit_of
 from packtrain.preparation.prepared_run import PreparedRun
-from packtrain.recipe.sections import Source
+from packtrain.recipe.data import Source
 from packtrain.runs.steering.history import History
 
 

@@ -9,9 +9,10 @@ from packtrain.data.cache.corpus import Corpus
 from packtrain.data.order.plan import shares_of
 from packtrain.errors import InputError
 from packtrain.preparation.prepared_run import PreparedRun
+from packtrain.recipe.data import Source
 from packtrain.recipe.phases import LAYOUT_KEYS, ROPE_KEYS
+from packtrain.recipe.running import ENDLESS
 from packtrain.recipe.schedule import learning_rate
-from packtrain.recipe.sections import ENDLESS, Source
 from packtrain.runs.steering.changes import RecipeChange
 from packtrain.runs.steering.commands import Commands
 from packtrain.runs.steering.course import Course, Wish

@@ -14,7 +14,7 @@ from packtrain.plugins.objectives import ObjectiveCode
 from packtrain.preparation.prepared_run import PreparedRun, stated_identity
 from packtrain.recipe.inputs import INPUT_KEYS, named_inputs
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import ENDLESS
+from packtrain.recipe.running import ENDLESS
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.steering.changes import RecipeChange, changes_between, coming_changes
 from packtrain.runs.steering.commands import Commands, has_commands

@@ -8,7 +8,7 @@ from packtrain.checkpoint.store import StoredCheckpoint
 from packtrain.data.order.plan import Position, Standing
 from packtrain.data.order.shuffling import Mixture
 from packtrain.preparation.prepared_run import PreparedRun
-from packtrain.recipe.sections import Source
+from packtrain.recipe.data import Source
 from packtrain.runs.folder import RunFolder
 from packtrain.runs.records.journal import read_lines
 from packtrain.runs.steering.history import History

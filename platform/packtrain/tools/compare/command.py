@@ -8,7 +8,7 @@ from typing import Any
 
 from packtrain.errors import InputError
 from packtrain.model.files import model_config
-from packtrain.recipe.sections import Model
+from packtrain.recipe.model import Model
 from packtrain.runs.folder import RunFolder
 from packtrain.sdk.run import Run
 from packtrain.storage.location import Location

@@ -28,9 +28,10 @@ from packtrain.layout.memory import (
 )
 from packtrain.layout.ranks import Layout, check_layout
 from packtrain.layout.speed_model import Hardware, iteration_time
+from packtrain.recipe.layout import Parallel
 from packtrain.recipe.length import run_lengths
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import ENDLESS, Parallel
+from packtrain.recipe.running import ENDLESS
 from packtrain.tools.plan.ranges import AtASize, Prediction, elasticity_rank, with_a_range, with_its_smallest_size
 from packtrain_models.config import ModelConfig
 from packtrain_models.devices.sizes import DEVICES

@@ -5,8 +5,8 @@ from __future__ import annotations
 import bisect
 
 from packtrain.layout.speed_model import Hardware
+from packtrain.recipe.data import LONGEST_SAMPLE
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import LONGEST_SAMPLE
 from packtrain.tools.plan.layouts import any_fits
 from packtrain_models.architecture import TrainingNeeds
 from packtrain_models.config import ModelConfig

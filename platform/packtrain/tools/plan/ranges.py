@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from packtrain.layout.ranks import Layout
+from packtrain.recipe.layout import Parallel
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import Parallel
 
 Prediction = dict[str, Any]
 AtASize = Callable[[int], Prediction]  # predicts one layout and its settings at a number of replicas

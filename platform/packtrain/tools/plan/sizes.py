@@ -9,7 +9,7 @@ from packtrain.errors import InputError
 from packtrain.layout.choosing import Devices, LayoutChoice, LayoutChooser, Lessons
 from packtrain.layout.speed_model import Hardware
 from packtrain.recipe.recipe import Recipe
-from packtrain.recipe.sections import ENDLESS
+from packtrain.recipe.running import ENDLESS
 from packtrain.tools.plan import advice, layouts
 from packtrain_models.config import ModelConfig
 

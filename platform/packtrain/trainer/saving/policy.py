@@ -8,7 +8,7 @@ from packtrain.checkpoint.state import Progress
 from packtrain.node.launch import Generation, RunSpec
 from packtrain.node.link import Link
 from packtrain.recipe.cadence import Cadence
-from packtrain.recipe.sections import Checkpoint
+from packtrain.recipe.running import Checkpoint
 from packtrain.trainer.saving.saver import Saver
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from packtrain.checkpoint.state import Progress
 from packtrain.node.launch import RunSpec
 from packtrain.recipe.evaluation import TASK_ACCURACIES
-from packtrain.recipe.sections import Checkpoint
+from packtrain.recipe.running import Checkpoint
 
 SCALE_WINDOW = 1000  # good iterations before fp16's loss scale doubles
 MOST_SKIPPED_IN_A_ROW = 20

@@ -18,7 +18,7 @@ from packtrain.data.documents.readers.prose import AMBIGUOUS, unit_of_text
 from packtrain.data.documents.readers.ranges import records_in_range
 from packtrain.data.documents.readers.tables import table_records
 from packtrain.data.documents.records import Broken, Records
-from packtrain.recipe.sections import Source
+from packtrain.recipe.data import Source
 from packtrain.storage.location import Location
 from packtrain.text.encoding import MARK_ERRORS, detect_encoding
 

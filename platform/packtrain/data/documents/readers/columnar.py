@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from packtrain.data.documents.records import Broken, Records
 from packtrain.data.documents.shapes.fields import choose_fields, fields_to_read, missing_field
-from packtrain.recipe.sections import Source
+from packtrain.recipe.data import Source
 
 _ROWS = 256
 

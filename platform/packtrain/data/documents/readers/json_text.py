@@ -13,7 +13,7 @@ from typing import IO, Any
 from packtrain.data.documents.readers.plain import UNDECODED, Lines, numbered_lines
 from packtrain.data.documents.records import MAX_RECORD, TOO_LARGE, Broken, Records, WrittenNumber, fold
 from packtrain.data.documents.shapes.fields import choose_fields
-from packtrain.recipe.sections import Source
+from packtrain.recipe.data import Source
 from packtrain.text.encoding import first_undecoded
 
 _READ = 1 << 20

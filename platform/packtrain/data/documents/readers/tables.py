@@ -13,8 +13,8 @@ from typing import IO
 from packtrain.data.documents.readers.plain import numbered_lines
 from packtrain.data.documents.records import MAX_RECORD, Broken, Records, fold
 from packtrain.data.documents.shapes.fields import TASK_PROMPTS, choose_fields, missing_field
+from packtrain.recipe.data import Source
 from packtrain.recipe.evaluation import TaskSource
-from packtrain.recipe.sections import Source
 
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\x1f"

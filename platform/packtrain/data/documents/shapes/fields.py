@@ -8,8 +8,8 @@ from typing import Any
 
 from packtrain.data.documents.records import Broken, fold
 from packtrain.plugins.objectives import DESIRABLE
+from packtrain.recipe.data import Source, SourceWithNumbers
 from packtrain.recipe.evaluation import TaskSource
-from packtrain.recipe.sections import Source, SourceWithNumbers
 
 
 def _words(text: str) -> tuple[str, ...]:

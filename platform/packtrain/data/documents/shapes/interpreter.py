@@ -18,7 +18,7 @@ from packtrain.data.documents.shapes.numbers import missing_number, read_label, 
 from packtrain.data.documents.shapes.pairs import read_pair
 from packtrain.data.documents.shapes.values import UnreadableValue, is_absent, parsed, text_of
 from packtrain.plugins.objectives import DESIRABLE
-from packtrain.recipe.sections import Source, SourceWithNumbers
+from packtrain.recipe.data import Source, SourceWithNumbers
 
 _EMPTY = Skipped("empty")
 _MOST_NAMES = 40
