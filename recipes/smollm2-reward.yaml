@@ -1,5 +1,6 @@
 # SmolLM2-135M-Instruct becomes a reward model that prefers short answers. For a GPU, add train.device=cuda.
 #   packtrain train smollm2-reward
+#   ray job submit --runtime-env recipes/jobs/runtime-env.yaml -- python -m packtrain train smollm2-reward
 #   packtrain export runs/smollm2-reward my-reward-model
 # reward_model.py shows how reinforcement learning uses the export.
 model:

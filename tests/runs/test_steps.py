@@ -68,8 +68,8 @@ def test_a_damaged_step_a_newer_format_and_another_tokenizer_are_named(recipe, t
     file.write(file.read()[:200] + b"?" + file.read()[201:])
     with pytest.raises(InputError, match=r"1\.npz is missing or damaged"):
         log.rows(1)
-    (file.parent.parent / "index.json").write_json({"version": 2})
-    with pytest.raises(InputError, match="has format 2"):
+    (file.parent.parent / "index.json").write_json({"version": 3})
+    with pytest.raises(InputError, match="has format 3"):
         opened(recipe)
 
 

@@ -14,7 +14,8 @@ from tests.support.made_up import record
 
 
 def test_each_run_is_listed_and_one_whose_driver_died_is_not_running(tmp_path):
-    data = SimpleNamespace(plan=SimpleNamespace(positions_through=lambda n: 1000 * n), iterations=6002, corpora=[None])
+    plan = SimpleNamespace(positions_through=lambda n: 1000 * n)
+    data = SimpleNamespace(plan=plan, iterations=6002, corpora=[None], all_corpora=[None])
     headline = Headline({"best_loss": 2.5, "started": time.time() - 60}, data, "base@3")
     for each in (record(1) | {"validation_loss": 2.25}, record(2, loss=2.75) | {"validation_loss": 2.4}):
         headline.add(each)

@@ -78,6 +78,11 @@ def _is_too_large(tensor, pipeline, data, context):
     return len(sizes) > 2 and tensor * pipeline * data * context > MOST_RANKS
 
 
+def _saves_the_table_that_would_refuse_dropout(lora, lora_dropout, modules_to_save):
+    """A table that trains in full gets no LoRA, which leaves nothing to refuse."""
+    return lora_dropout and lora == "all and the vocabulary" and modules_to_save in ("output layer", "embeddings")
+
+
 # The search for a draw gives values to the features in the order in which they first occur here.
 RULES = (
     Rule(lambda exact, compile: exact and compile, "train.exact"),
@@ -106,6 +111,7 @@ RULES = (
     Rule(lambda pipeline, schedule: schedule != "auto" and pipeline == 1),
     Rule(lambda objective, policy_loss: bool(policy_loss) and objective != "policy"),
     Rule(lambda objective, conversations: conversations and objective in (*ON_PAIRS, "policy", "kto")),
+    Rule(_saves_the_table_that_would_refuse_dropout),
 )
 
 # The recipe keys that no draw varies, each with the reason that it cannot change what the step computes.
