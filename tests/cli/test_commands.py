@@ -91,13 +91,14 @@ def test_every_shipped_recipe_runs_with_its_model_shrunk(bare, name, tmp_path):
     model = {"preset": "tiny-moe" if shipped.parallel.expert > 1 else "tiny", "quantize": shipped.model.quantize}
     overrides = {"model": model | {"config": small}, "data.seq_len": 64, "train.iterations": 2}
     recipe = Recipe.load(name, overrides | {"data.validation": 0, "data.overlong": "truncate", "run.dir": tmp_path})
-    recipe = recipe.override({"data.seq_len": 192} if recipe.objective.kind == "dpo" else {})
+    on_pairs = recipe.objective.kind in ("dpo", "reward")
+    recipe = recipe.override({"data.seq_len": 192} if on_pairs else {})
     # As many ranks as a small machine holds: the groups and stages stay, and replicas give way.
     parallel = recipe.parallel
     replicas = max(1, min(parallel.replicas[0], 8 // Layout.of(parallel, 1).world_size))
     sizes = {"parallel.data": 2, "parallel.expert": 2} if parallel.expert > 1 else {"parallel.data": replicas}
     result = bare.train(recipe.override(sizes | {"batch.global_size": 8}))
-    untrained = math.log(2 if recipe.objective.kind == "dpo" else 257)
+    untrained = math.log(2 if on_pairs else 257)
     assert result["loss"] == pytest.approx([untrained, untrained], rel=0.05)
 
 

@@ -41,7 +41,7 @@ def prune(
     days: Annotated[float, typer.Option(min=0, help="Spare what was used in this many days; 0 spares none.")] = 7,
     as_json: AsJson = False,
 ) -> None:
-    """Remove what has not been used of late. What a live run uses is always spared."""
+    """Remove what has not been used recently. Whatever a live run uses is always kept."""
     from packtrain.data.cache.pruning import prune_cache
 
     removed, freed = prune_cache(folder, days)

@@ -63,7 +63,7 @@ def resume(
     restarts: Restarts = JOB_RESTARTS,
     as_json: AsJson = False,
 ) -> None:
-    """Submit each interrupted run again, as a new head should. Runs that ended on purpose are left alone."""
+    """Submit each interrupted run again, for example on a new head. Runs that ended on purpose are left alone."""
     from packtrain.tools import resume as tool
 
     runs = tool.resume(folder, address, restarts)

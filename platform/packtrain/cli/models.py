@@ -24,7 +24,9 @@ def verify(
     recipe: Annotated[str, typer.Argument(metavar="RECIPE|RUN@N", help="A recipe, or a run with an iteration.")],
     overrides: OverridesArgument = None,
     iterations: Annotated[int, typer.Option(min=1)] = 3,
-    shrink: Annotated[bool | None, typer.Option(help="Default: only if the model would not fit one device.")] = None,
+    shrink: Annotated[
+        bool | None, typer.Option(help="Check a smaller copy. Default: only if the model is too large.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Compare a recipe's layout with one process, or replay a run to an iteration and compare it with its records."""

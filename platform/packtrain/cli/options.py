@@ -14,7 +14,8 @@ OverridesArgument = Annotated[
 ]
 RunOrJob = Annotated[str, typer.Argument(metavar="RUN", help="The run's folder or URI, or the id of its Ray job.")]
 Address = Annotated[
-    str | None, typer.Option(metavar="URL", help="Ray's dashboard. Default: RAY_ADDRESS's, else this machine's.")
+    str | None,
+    typer.Option(metavar="URL", help="Ray's dashboard. Default: RAY_API_SERVER_ADDRESS, RAY_ADDRESS, or this machine."),
 ]
 AcceptChanges = Annotated[
     bool, typer.Option("--accept-changes", help="Continue although the recipe now gives another result.")

@@ -109,7 +109,7 @@ def stop(
     wait: Annotated[bool, typer.Option(help="Return only once the run has ended.")] = True,
     as_json: AsJson = False,
 ) -> None:
-    """Finish the iteration in hand, write a checkpoint and end."""
+    """Finish the current iteration, write a checkpoint and end."""
     from packtrain.cli.status_view import headline
 
     opened = _opened(run, address)
@@ -120,7 +120,7 @@ def stop(
 
 @app.command()
 def resize(run: RunOrJob, replicas: int, address: Address = None, as_json: AsJson = False) -> None:
-    """Go on with this many replicas, or devices if the recipe has parallel.devices, after the iteration in hand."""
+    """Go on with this many replicas, or devices if the recipe has parallel.devices, from the next iteration."""
     _opened(run, address).resize(replicas)
     emit(as_json, {"replicas": replicas}, f"asked {run} to go on at size {replicas}")
 

@@ -20,8 +20,13 @@ def compare(
         str | None, typer.Option(metavar="NAME", help="The logs' model: a preset, folder or hub id.")
     ] = None,
     gpu: GpuOption = None,
-    devices: Annotated[list[int] | None, typer.Option(min=1, help="Once for all logs, or once for each.")] = None,
-    seq_len: Annotated[list[int] | None, typer.Option(min=1, help="Real tokens in a sample; likewise.")] = None,
+    devices: Annotated[
+        list[int] | None, typer.Option(min=1, help="A log's devices. Give it once, or for each log.")
+    ] = None,
+    seq_len: Annotated[
+        list[int] | None,
+        typer.Option(min=1, help="The tokens in a log's sample, without padding. Give it once, or for each log."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Put runs or logs on equal terms, and say what explains the gap."""
@@ -87,7 +92,7 @@ def plan(
         float | None, typer.Option(min=0.001, help="A node's network. Default: 100 for each GPU, or 10 without any.")
     ] = None,
     host_memory_gib: Annotated[
-        float | None, typer.Option(min=1, help="A node's. Default: the cluster's, or unchecked.")
+        float | None, typer.Option(min=1, help="A node's host memory. Default: the cluster's, or unchecked.")
     ] = None,
     top: Annotated[int, typer.Option(min=1, help="How many layouts to print.")] = 8,
     trace: Annotated[

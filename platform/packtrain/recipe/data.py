@@ -116,7 +116,8 @@ class Data(Section):
     seq_len: Annotated[Count, Field(ge=2, le=LONGEST_SAMPLE)] = 2048
     """The number of tokens in a sample, up to 16,777,216. It decides the result."""
     validation: Share | tuple[Source, ...] = 0.0
-    """A share of the records to hold out, which decides the result. It may instead be a list of separate sources, whose
+    """The share of the records to hold out. Such a share decides the result. It may instead be a list of sources,
+    whose
     documents are [left out of training](data.md#validation)."""
     chat_template: Text | None = None
     """`chatml`, Jinja text, or a file of Jinja. The default is the tokenizer's template. It decides the result."""

@@ -47,7 +47,7 @@ class Parallel(Section):
     """The expert-parallel size, which is how many replicas [share one copy of the
     experts](experts.md#expert-parallelism). The replica count must be a multiple of it."""
     context: Annotated[Count, Field(le=MOST_CONTEXT_RANKS)] = 1
-    """The context-parallel size, which is how many groups [share each sample's
+    """The context-parallel size, which is how many ranks [divide each sample's
     tokens](long-context.md#context-parallelism). Any size works."""
     zero: Literal[0, 1, 2, 3] = 1
     """DeepSpeed's ZeRO stage across the replicas and the context-parallel ranks."""

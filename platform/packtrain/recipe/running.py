@@ -53,7 +53,8 @@ class Train(Section):
     """If it is true, an iteration that is a [spike](steering.md#spikes) does not update the weights. It decides the
     result."""
     exact: bool = False
-    """Whether the run has [the same bits](exact.md) at any layout with the same context-parallel size."""
+    """Whether the run has [the same bits](exact.md) across layouts. The context-parallel size and the micro-batch size
+    must stay the same, and the tensor-parallel size must divide `train.exact_tensor`."""
     exact_tensor: Count | None = None
     """In an exact run, every tensor-parallel size that divides this number gives the same bits. The number decides
     those bits, and is stored with the run. [The default](exact.md#choosing-trainexact_tensor) is settled at the first

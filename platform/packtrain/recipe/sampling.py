@@ -44,7 +44,8 @@ class Rollouts(Section):
     """Whether a prompt goes through the chat template. By default it does if the tokenizer has one. It decides the
     result."""
     scale_rewards: Literal["group", "batch", "none"] = "group"
-    """Whose standard deviation divides the advantages. It decides the result."""
+    """An advantage is divided by the standard deviation of the rewards in its group, or in the whole batch, or by
+    nothing. It decides the result."""
     workers: Annotated[Count, Field(le=256)] = 4
     """The number of processes beside each sampler that call the reward function."""
     timeout: Positive = 60.0
