@@ -217,11 +217,14 @@ def _full_samples(plan: LayoutPlan, rows: int, packed: bool) -> TokenBatch:
     objective = plan.run.objective
     positions = torch.arange(length)
     tokens = torch.zeros_like(positions)
-    if objective.pairs or (objective.kind == "policy" and plan.run.config.prefix_limit is not None):
-        # A sample of the corpus holds a pair's whole documents. A step's is filled by the tokens that it computes.
-        half = length // 2 if objective.pairs else length * 2 // 3
+    can_share = plan.run.config.prefix_limit is not None
+    if objective.pairs or (objective.kind == "policy" and can_share):
+        # Each document has this many parts, of which the first is common. What is left to compute fills the sample,
+        # so that the peak also covers documents that share nothing.
+        parts = 7 if objective.pairs else 2
+        half = length * parts // (2 * parts - 1) if can_share else length // 2
         positions = positions[:half].repeat(2)
-        tokens = (torch.arange(2 * half) >= half + half // (7 if objective.pairs else 2) + 1).long()
+        tokens = (torch.arange(2 * half) >= half + half // parts + 1).long()
     is_last = positions == positions[-1]
     labels = tokens.masked_fill(is_last, IGNORE)
     positions = positions.masked_fill(is_last, 0) if packed and not tokens.any() else positions
