@@ -212,3 +212,24 @@ def test_a_loop_runs_as_a_ray_job(cluster, recipe, tmp_path):
     done = subprocess.run(submit, env=variables, capture_output=True, text=True, check=False)
     assert (done.returncode, "loss -2.0" in done.stdout) == (0, True), done.stdout + done.stderr
     assert Run(recipe.run.dir).status()["state"] == "finished"
+
+
+FORKING_LOOP = """
+import multiprocessing, sys
+from packtrain import Trainer
+
+with Trainer(sys.argv[1]) as trainer:
+    pool = multiprocessing.get_context("fork").Pool(1)
+    trainer.step([{"input_ids": [1, 2, 3], "advantages": 1.0, "logprobs": [-5.0] * 3}])
+with pool, Trainer(sys.argv[1]) as trainer:
+    print("continues after", trainer.iteration, "beside", pool.apply(len, ["worker"]))
+"""
+
+
+@pytest.mark.slow
+def test_a_process_that_the_loop_forked_keeps_neither_the_cluster_nor_the_run_folder(recipe, tmp_path):
+    (path := tmp_path / "recipe.yaml").write_text(recipe.override({"parallel": {"data": 1}}).to_yaml())
+    embedded = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+    command_line = [sys.executable, "-c", FORKING_LOOP, path]
+    done = subprocess.run(command_line, env=embedded, capture_output=True, text=True, timeout=300, check=False)
+    assert (done.returncode, "continues after 1 beside 6" in done.stdout) == (0, True), done.stdout + done.stderr

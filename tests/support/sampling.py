@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import stat
 import struct
 import threading
 
@@ -88,8 +89,11 @@ def tcp_bytes():
     """Return the bytes that this process's open TCP connections have sent and received, as the kernel counts them."""
     total = 0
     for name in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError), socket.fromfd(int(name), socket.AF_INET, socket.SOCK_STREAM) as copy:
-            total += sum(struct.unpack_from("QQ", copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136), 120))
+        with contextlib.suppress(OSError):
+            if stat.S_ISSOCK(os.fstat(int(name)).st_mode):  # `fromfd` would leak its copy of any other file
+                with socket.fromfd(int(name), socket.AF_INET, socket.SOCK_STREAM) as copy:
+                    facts = copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136)
+                total += sum(struct.unpack_from("QQ", facts, 120))
     return total
 
 

@@ -25,6 +25,7 @@ from typing import Any
 import psutil
 
 from packtrain.errors import RunError
+from packtrain.forks import close_in_forks
 from packtrain.node.fork_server import ForkServer
 from packtrain.node.rescuer import is_a_rescuer
 
@@ -75,6 +76,8 @@ class LocalNode:
             stdout=subprocess.PIPE,
             start_new_session=True,
         )
+        assert self._process.stdin is not None
+        close_in_forks(self._process.stdin)
         self.pid = self._process.pid
         self._facts: dict[str, str] | None = None
 

@@ -1,4 +1,4 @@
-"""How long an iteration takes on given hardware, by part. Pure arithmetic; docs/performance.md has its errors.
+"""How long an iteration takes on given hardware, by part. Pure arithmetic; benchmarks/results.md has its errors.
 
 Every sample is taken as one document, so packed short documents run a little faster than this says.
 """

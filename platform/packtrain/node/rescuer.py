@@ -27,7 +27,6 @@ SILENCE_SECONDS = 25  # of the driver's machine, after which it counts as lost
 _PROBE_SECONDS = 5
 _PASSWORD_BYTES = 16
 _DISMISSAL = b"."
-_open_lines = set[socket.socket]()
 
 
 class RescuerContact(NamedTuple):
@@ -91,23 +90,15 @@ class RescuerLine:
     """The driver's connection to a rescuer. If it ends without a dismissal, the rescue begins."""
 
     def __init__(self, contact: RescuerContact) -> None:
+        from packtrain.forks import close_in_forks  # the rescuer runs this file without the package
+
         self._socket = socket.create_connection(contact.address, _PROBE_SECONDS)
-        _open_lines.add(self._socket)
+        close_in_forks(self._socket)
         self._socket.sendall(contact.password)
 
     def close(self, dismiss: bool) -> None:
-        _open_lines.discard(self._socket)
         with contextlib.suppress(OSError), self._socket:
             self._socket.sendall(_DISMISSAL if dismiss else b"")
-
-
-def _close_inherited_lines() -> None:
-    """Keep a process that the user's program forks from holding the lines open after the driver's death."""
-    while _open_lines:
-        _open_lines.pop().close()
-
-
-os.register_at_fork(after_in_child=_close_inherited_lines)
 
 
 def is_a_rescuer(command_line: Sequence[str]) -> bool:

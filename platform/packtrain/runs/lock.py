@@ -15,6 +15,7 @@ from typing import IO, Any
 import psutil
 
 from packtrain.errors import InputError, RunError
+from packtrain.forks import close_in_forks
 from packtrain.storage.location import Location
 
 RENEW_SECONDS = 2.0
@@ -128,6 +129,7 @@ class RunLock:
             if error.errno in (errno.EAGAIN, errno.EACCES):
                 raise self._taken(_read(self._record)) from None
             return False
+        close_in_forks(lock)
         self._lock_file = lock
         return True
 
