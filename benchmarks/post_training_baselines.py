@@ -60,7 +60,7 @@ def trl_iterations(recipe, setting, device, each=lambda record: None):
     torch.backends.cuda.enable_cudnn_sdp(False)  # it would plan anew for each batch's length
     size, reference, *checkpointing = setting.split(",")
     kind = recipe.objective.kind
-    name, sides = {"dpo": ("DPO", 2), "kto": ("KTO", 1), "reward": ("Reward", 2)}[kind]
+    method, sides = {"dpo": ("DPO", 2), "kto": ("KTO", 1), "reward": ("Reward", 2)}[kind]
     lines, data = (
         Path(recipe.data.sources[0].path).read_text().splitlines(),
         PreparedRun.prepare(recipe, Log(quiet=True)).data,
@@ -78,7 +78,7 @@ def trl_iterations(recipe, setting, device, each=lambda record: None):
         records.append(_record(records[-1]["time"] if records else time.time(), device, **fields))
         each(records[-1])
 
-    class Trainer(getattr(trl, f"{name}Trainer")):
+    class Trainer(getattr(trl, f"{method}Trainer")):
         def _precompute_ref_logps(self, *arguments):
             add_record(pairs=0)
             return super()._precompute_ref_logps(*arguments)
@@ -95,7 +95,7 @@ def trl_iterations(recipe, setting, device, each=lambda record: None):
     with tempfile.TemporaryDirectory() as scratch:
         for name, content in tokenizer_files(data.codec, None).items():
             Path(scratch, name).write_bytes(content)
-        settings = getattr(trl, f"{name}Config")(
+        settings = getattr(trl, f"{method}Config")(
             scratch,
             per_device_train_batch_size=int(size),
             gradient_accumulation_steps=step // int(size),

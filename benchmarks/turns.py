@@ -13,6 +13,7 @@ import sys
 import time
 from pathlib import Path
 
+from packtrain.recipe import yaml_file
 from packtrain.runs.records.journal import read_lines
 from packtrain.storage.location import Location
 from tests.support.cluster import descendants, kill
@@ -112,7 +113,9 @@ def packtrain_train(name, recipe, scratch, cluster=None, prefix=()):
 
 
 def bare_ranks(name, recipe, scratch, environment=(), prefix=()):
-    (path := Path(scratch) / f"bare-{time.time_ns()}.yaml").write_text(recipe.to_yaml())
+    # Without its defaults, the recipe also loads in an older checkout, which may not know all of today's keys.
+    stated = recipe.model_dump(mode="json", exclude_none=True, exclude_defaults=True)
+    (path := Path(scratch) / f"bare-{time.time_ns()}.yaml").write_text(yaml_file.dump(stated))
     contender = Contender(name, path.with_suffix(".jsonl"))
     with contender.metrics.open("w") as out:
         return contender.start("-m", "benchmarks.bare", path, environment=environment, stdout=out, prefix=prefix)
