@@ -25,6 +25,7 @@ from packtrain.sampling.engine import LoraPair, SampledModel
 from packtrain.sampling.jobs import Answer, Job
 from packtrain.sampling.memory import bytes_for_a_token
 from packtrain_models.boxes import Box
+from packtrain_models.config import ModelConfig
 from packtrain_models.from_transformers.skeleton import make_model, quietly
 from packtrain_models.stored.tensors import ReadRows, torch_type
 
@@ -49,6 +50,16 @@ class _Row:
         return 0 if self.finished else self.job.max_tokens - len(self.tokens)
 
 
+def kernel_options(config: ModelConfig) -> dict[str, Any]:
+    """Return the options with which Transformers computes this model correctly, where its default kernels do not."""
+    # torch's fused attention has no cap on the scores, and Transformers would leave the cap out.
+    options = {"attn_implementation": "eager"} if config.to_hf().get("attn_logit_softcapping") else {}
+    # torch's grouped product needs rows of whole multiples of 16 bytes.
+    if any(spec.is_by_expert and any(size % 8 for size in spec.shape[1:]) for spec in config.base_parameters.values()):
+        options["experts_implementation"] = "eager"
+    return options
+
+
 class TransformersEngine:
     name = "Transformers"
 
@@ -60,11 +71,7 @@ class TransformersEngine:
         self._tokenizer = Tokenizer.from_str(model.tokenizer_files["tokenizer.json"].decode())
         if registered := getattr(model.config.architecture, "registered", None):  # it may be the user's own class
             registered()
-        # torch's fused attention has no cap on the scores, and Transformers would leave the cap out.
-        options = {"attn_implementation": "eager"} if model.described.get("attn_logit_softcapping") else {}
-        # torch's grouped product needs rows of whole multiples of 16 bytes.
-        if any(spec.is_by_expert and any(size % 8 for size in spec.shape[1:]) for spec in model.tensors.values()):
-            options["experts_implementation"] = "eager"
+        options = kernel_options(model.config)
         with no_init_weights():
             self._network = make_model(model.described, device, self._dtype, **options).eval().requires_grad_(False)
         self._network.tie_weights()

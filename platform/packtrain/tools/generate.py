@@ -29,6 +29,9 @@ from packtrain.sdk.run import Run
 from packtrain.storage.location import Location
 from packtrain_models.image_marks import is_image
 
+_MOST_PROMPTS = 32  # in a batch
+_MOST_TOKENS = 8192  # in a batch of several prompts, with the padding and the answers
+
 
 def generate(target: str, prompt: str, max_tokens: int, temperature: float, seed: int, raw: bool) -> str:
     return next(generate_each(target, [prompt], max_tokens, temperature, seed, raw))
@@ -47,7 +50,8 @@ def generate_each(
 
     A run is exported to a temporary folder first.
 
-    Each prompt gets the answer that it would get alone. Each is shown all of `images`, which are paths.
+    Prompts share a batch only where that changes nothing but the rounding, so each gets the answer that it would get
+    alone. Each is shown all of `images`, which are paths.
     """
     with tempfile.TemporaryDirectory() as scratch:
         model = Model(source=str(Run(target).export(Path(scratch) / "model")) if is_run(target) else target)
@@ -76,18 +80,51 @@ def generate_each(
         import torch
         from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
+        from packtrain.sampling.transformers_engine import kernel_options
+
         device = "cuda" if torch.cuda.is_available() else "cpu"
         loader = AutoModelForImageTextToText if multimodal_config(model) else AutoModelForCausalLM
         dtype = "auto" if device == "cuda" else torch.float32
-        network = loader.from_pretrained(folder, dtype=dtype, trust_remote_code=False).to(device)
-    for ids in encoded:
+        network = loader.from_pretrained(folder, dtype=dtype, trust_remote_code=False, **kernel_options(config))
+        network.to(device)
+    settings = network.generation_config
+    ends = set(np.atleast_1d(settings.eos_token_id).tolist())
+    sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    # A batch shares its random numbers. Recurrent layers, LongRoPE and these two settings would notice its padding.
+    is_plain = config.implementation == "native" and config.prefix_limit == 0
+    apart = temperature or images or not is_plain or settings.no_repeat_ngram_size or settings.min_length
+    for batch in _batches(encoded, 1 if apart else _MOST_PROMPTS, max_tokens):
         torch.manual_seed(seed)
-        sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-        inputs = _with_pixels(ids, pictures, codec.images) if codec.images else {"input_ids": torch.tensor([ids])}
-        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+        inputs = _padded(batch) | (_with_pixels(batch[0], pictures, codec.images) if codec.images else {})
         inputs = {name: x.to(device, network.dtype if x.is_floating_point() else None) for name, x in inputs.items()}
-        answer = network.generate(**inputs, max_new_tokens=max_tokens, **sampling)
-        yield codec.tokenizer.decode(answer[0, len(ids) :].tolist(), skip_special_tokens=True)
+        rows = network.generate(**inputs, max_new_tokens=max_tokens, **sampling)
+        for answer in rows[:, inputs["input_ids"].shape[1] :].tolist():
+            length = next((count for count, token in enumerate(answer, 1) if token in ends), len(answer))
+            yield codec.tokenizer.decode(answer[:length], skip_special_tokens=True)
+
+
+def _batches(prompts: Sequence[Sequence[int]], most_prompts: int, max_tokens: int) -> Iterator[list[Sequence[int]]]:
+    """Cut the prompts into batches, keeping their order."""
+    batch: list[Sequence[int]] = []
+    for prompt in prompts:
+        tokens = (len(batch) + 1) * (max(map(len, [*batch, prompt])) + max_tokens)
+        if batch and (len(batch) == most_prompts or tokens > _MOST_TOKENS):
+            yield batch
+            batch = []
+        batch.append(prompt)
+    if batch:
+        yield batch
+
+
+def _padded(prompts: Sequence[Sequence[int]]) -> dict[str, Any]:
+    """Pad each prompt on the left with its own first token, so that a repetition penalty sees no other tokens."""
+    import torch
+
+    longest = max(map(len, prompts))
+    return {
+        "input_ids": torch.tensor([[ids[0]] * (longest - len(ids)) + list(ids) for ids in prompts]),
+        "attention_mask": torch.tensor([[0] * (longest - len(ids)) + [1] * len(ids) for ids in prompts]),
+    }
 
 
 def _as_a_conversation(prompt: str | Conversation) -> Conversation:
