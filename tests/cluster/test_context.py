@@ -5,6 +5,7 @@ import pytest
 pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 
 
+@pytest.mark.soak
 def test_a_run_keeps_its_curve_through_a_lost_node_in_a_context_group_and_at_another_size(
     cluster, start, endless, assert_undisturbed
 ):

@@ -102,7 +102,7 @@ def test_running_out_of_memory_stays_the_cause_when_the_rank_is_slow_to_die(clus
     assert driver.events("fault")[0]["time"] - driver.metrics()[-1]["time"] > 7  # it waited for the memory
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_slow_node_is_named_and_set_aside(cluster, start, endless):
     sizes = {"model__config__hidden_size": 288, "model__config__intermediate_size": 1009, "data__seq_len": 128}
     recipe = endless(parallel={"data": 2}, batch={"global_size": 8, "micro_size": 4}, **sizes)
@@ -126,8 +126,8 @@ def test_a_slow_node_is_named_and_set_aside(cluster, start, endless):
     assert (aside["node"], nodes, driver.events("fault")) == (slow["node"], cluster.nodes.keys() - {slow["node"]}, [])
 
 
+@pytest.mark.soak
 @pytest.mark.skipif(not has_namespaces(), reason="needs root and iproute2")
-@pytest.mark.slow
 def test_a_run_survives_a_cut_link_and_then_the_loss_of_its_head(start, endless, assert_undisturbed, cluster):
     recipe = endless(parallel__data=[1, 2], checkpoint={"every": 10, "snapshot_budget": 1})
     with linked_namespaces() as (near, far):

@@ -22,6 +22,7 @@ while len(held) < 40:
 """
 
 
+@pytest.mark.soak
 @pytest.mark.skipif(psutil.virtual_memory().available < 2 * ROOM, reason="the neighbour would fill this machine")
 def test_a_run_outlasts_a_neighbour_that_fills_the_host_for_a_while(start, endless, assert_undisturbed):
     memory, recipe = psutil.virtual_memory(), endless(parallel__data=2, checkpoint__every=5)

@@ -116,7 +116,7 @@ def test_nodes_notice_a_head_that_falls_silent_but_not_a_driver_that_is_suspende
     assert_undisturbed(recipe, following.stop())
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_node_lost_with_all_of_its_copies_costs_at_most_the_interval(start, endless, assert_undisturbed):
     recipe = endless(parallel__data=[1, 4], checkpoint={"interval": 8, "snapshot_budget": 1}, **LONG_ITERATIONS)
     with Cluster(is_warm=True) as cluster:

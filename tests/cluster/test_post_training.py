@@ -8,7 +8,7 @@ from tests.support.cluster import kill
 pytestmark = pytest.mark.cluster
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_dpo_in_four_bits_keeps_its_curve_through_a_node_lost_while_scoring_and_one_while_training(
     cluster, start, endless, odd_llama, preferences, assert_undisturbed
 ):

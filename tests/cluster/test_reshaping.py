@@ -58,7 +58,7 @@ def test_running_out_of_memory_takes_leaner_settings_and_remembers_them(
     assert json.loads((Path(recipe.run.dir) / "lessons.json").read_text())["shortages"]
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_only_the_stated_accelerators_are_used_and_an_exact_run_keeps_to_one_kind(start, endless):
     with Cluster(is_warm=True) as cluster:
         old = cluster.add(1, 2, labels={"ray.io/accelerator-type": "A100"})
@@ -124,7 +124,7 @@ def test_a_recipe_without_a_layout_uses_every_device_of_a_changing_cluster(start
     assert_undisturbed(recipe, records)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_trainer_without_a_layout_uses_every_device_of_a_changing_cluster(recipe, tmp_path, monkeypatch):
     source = reference.make_model(tmp_path / "model", MODELS["llama"] | {"num_hidden_layers": 9})
     recipe = recipe.override({"model.source": source, "parallel.devices": [1, 6], "batch.global_size": 12})

@@ -175,8 +175,8 @@ def test_a_full_disk_is_a_clear_error_and_the_last_checkpoint_stays(cluster, sta
         assert driver.folder.checkpoints.open(2).iteration == 2
 
 
+@pytest.mark.soak
 @needs_namespaces
-@pytest.mark.slow
 def test_a_node_fetches_the_files_that_it_lacks_but_must_see_the_run_folder(
     start, make_recipe, odd_llama, tmp_path, assert_undisturbed
 ):

@@ -13,6 +13,7 @@ from tests.support.webhook import SECRET_PATH, endpoint
 pytestmark = [pytest.mark.cluster, pytest.mark.slow]
 
 
+@pytest.mark.soak
 def test_a_run_waits_restarts_its_killed_driver_and_reports_only_its_end(cluster, start, endless, assert_undisturbed):
     recipe = endless(parallel__data=5, train__iterations=60, checkpoint__every=5)  # the cluster has room for 4
     with endpoint() as server:

@@ -13,8 +13,8 @@ PAIRS = list(itertools.islice(exact_pairs(), 60))
     "number",
     [
         1,
-        *(pytest.param(n, marks=pytest.mark.slow) for n in (0, *range(2, 10))),
-        *(pytest.param(n, marks=[pytest.mark.slow, pytest.mark.soak]) for n in range(10, len(PAIRS))),
+        *(pytest.param(n, marks=pytest.mark.slow) for n in (0, *range(2, 7))),
+        *(pytest.param(n, marks=[pytest.mark.slow, pytest.mark.soak]) for n in range(7, len(PAIRS))),
     ],
 )
 def test_an_exact_draw_has_the_same_digests_at_another_layout(checker, number):

@@ -14,7 +14,10 @@ ONCE_FAILED = sorted(Path(__file__).with_name("traces").glob("*.yaml"))
 _QUICK = ("buckets", "gemma-3", "lora-on-the-experts-down-projections", "olmo-3")
 
 
-@pytest.mark.parametrize("number", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, len(DRAWS)))])
+@pytest.mark.parametrize(
+    "number",
+    [0, *(pytest.param(n, marks=pytest.mark.slow if n < 10 else pytest.mark.soak) for n in range(1, len(DRAWS)))],
+)
 def test_a_draw_has_no_deadlock_no_race_and_no_needless_wait(checker, number):
     checker.check_draw(DRAWS[number], traced_case)
 

@@ -13,7 +13,11 @@ RECIPES = sorted(Path(__file__).with_name("recipes").glob("*.yaml"))
 
 
 @pytest.mark.parametrize(
-    "number", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, len(DRAWS)))]
+    "number",
+    [
+        *range(6),
+        *(pytest.param(n, marks=pytest.mark.slow if n < 24 else pytest.mark.soak) for n in range(6, len(DRAWS))),
+    ],
 )
 def test_a_draw_trains_as_one_rank_and_transformers_do(checker, number):
     checker.check_draw(DRAWS[number])

@@ -117,6 +117,7 @@ def test_pre_training_outlasts_a_lost_node(cluster, on_the_cluster, bucket, corp
     assert [record["iteration"] for record in run.metrics()] == list(range(1, done + 3))
 
 
+@pytest.mark.soak
 def test_annealing_and_going_back(on_the_cluster, tmp_path):
     with Guide("annealing", tmp_path, on_the_cluster) as guide:
         guide.run("packtrain train")
@@ -147,6 +148,7 @@ def test_a_mixture_of_experts_goes_on_at_another_expert_size(on_the_cluster, tmp
         assert "parallel.expert=8" in guide.run("packtrain plan")
 
 
+@pytest.mark.soak
 def test_a_phase_extends_the_context_at_another_layout_and_the_run_replays(on_the_cluster, tmp_path):
     with Guide("long-context", tmp_path, on_the_cluster) as guide:
         log = guide.run("packtrain train")

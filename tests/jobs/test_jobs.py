@@ -185,6 +185,7 @@ def test_prometheus_sees_the_runs_own_figures_and_no_rank_that_has_gone(team, en
     assert [each["metric"]["state"] for each in ended] == ["finished"]
 
 
+@pytest.mark.soak
 def test_a_stopped_job_continues_where_packtrain_is_installed(team, endless, cluster, tmp_path, assert_undisturbed):
     job, recipe, folder = endless
     patiently(lambda: has_advanced(folder), "iterations")

@@ -98,8 +98,8 @@ def test_rays_own_column_types_read_as_the_same_records_in_a_file(make_recipe, t
     assert samples_of(recipes[0]) == samples_of(recipes[1])
 
 
+@pytest.mark.soak
 @pytest.mark.cluster
-@pytest.mark.slow
 def test_a_sweep_stops_its_poor_trials_whose_devices_the_others_then_get(cluster, make_recipe, tmp_path):
     settings = {"data.validation": 0.1, "train.validate_every": 4, "train.iterations": 120, "parallel.data": [2, 4]}
     recipe = make_recipe().override(settings | {"run.dir": tmp_path / "sweep"})

@@ -67,7 +67,7 @@ def test_tokenising_on_the_cluster_gives_the_same_samples(connected, make_recipe
     assert epoch(here).documents == epoch(there).documents
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_node_that_is_lost_while_it_reads_costs_only_its_spans(
     connected, cluster, make_recipe, monkeypatch, tmp_path
 ):
