@@ -76,7 +76,7 @@ def test_a_run_outlives_its_driver_and_then_its_head(start, endless, assert_undi
     assert_undisturbed(recipe, driver.stop())
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_an_embedded_run_outlives_its_driver_and_then_its_head(start, endless, assert_undisturbed):
     recipe = endless(parallel__data=2, **LONG_ITERATIONS)
     driver = start(recipe)

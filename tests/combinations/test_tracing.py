@@ -11,12 +11,13 @@ from tests.support.combinations.cases import Case, traced_case
 DRAWS = list(itertools.islice(covering.draws(), 24))
 ESTIMATES = sorted(Path(__file__).with_name("estimates").glob("*.yaml"))
 ONCE_FAILED = sorted(Path(__file__).with_name("traces").glob("*.yaml"))
+_IN_CI = (1, 2, 3, 6, 8, 9)  # draws that are traced within about half a minute
 _QUICK = ("buckets", "gemma-3", "lora-on-the-experts-down-projections", "olmo-3")
 
 
 @pytest.mark.parametrize(
     "number",
-    [0, *(pytest.param(n, marks=pytest.mark.slow if n < 10 else pytest.mark.soak) for n in range(1, len(DRAWS)))],
+    [0, *(pytest.param(n, marks=pytest.mark.slow if n in _IN_CI else pytest.mark.soak) for n in range(1, len(DRAWS)))],
 )
 def test_a_draw_has_no_deadlock_no_race_and_no_needless_wait(checker, number):
     checker.check_draw(DRAWS[number], traced_case)

@@ -279,6 +279,7 @@ def test_a_job_brings_the_users_objective_and_ends_at_once_on_its_error(team, pr
     assert [each["kind"] for each in run.events() if each["event"] == "fault"] == ["error"]
 
 
+@pytest.mark.soak
 @pytest.mark.skipif(not has_namespaces(), reason="needs namespaces")
 def test_a_laptop_that_cannot_read_the_folder_steers_the_job_by_its_id(team, make_recipe, tmp_path):
     (shared := tmp_path / "shared").mkdir()

@@ -137,6 +137,7 @@ def _with_pixels(ids: Sequence[int], pictures: Sequence[Any], images: ImageCodec
 
     processor = images.files.processor
     inputs = dict(processor.inputs(processor.marker * len(pictures), pictures, return_tensors="pt"))
+    inputs.pop("attention_mask", None)  # it covers only the markers
     marked = torch.from_numpy(is_image(np.array([ids])))
     kinds = {name: marked.long() for name in inputs if name.endswith("token_type_ids")}
     return inputs | kinds | {"input_ids": torch.tensor([ids]).masked_fill(marked, processor.placeholder)}
