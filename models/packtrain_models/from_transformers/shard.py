@@ -27,7 +27,7 @@ from packtrain_models.from_transformers.modules import (
     ReachedTheOutputLayer,
     set_plain_attribute,
 )
-from packtrain_models.from_transformers.skeleton import Skeleton
+from packtrain_models.from_transformers.skeleton import GROUPED_ALIGNMENT, Skeleton
 from packtrain_models.layers.execution import Execution, sharding_of
 from packtrain_models.layers.experts import Experts
 from packtrain_models.layers.image_rows import with_image_rows
@@ -36,7 +36,6 @@ from packtrain_models.layers.output_layer import OutputLayer
 from packtrain_models.layers.vocabulary import VocabEmbedding
 
 _CHEAP_TO_RECOMPUTE = re.compile(r"Norm|Activation|GELU|IELU")  # in the names of classes
-_GROUPED_ALIGNMENT = 8  # elements in a row of an expert's matrix, for torch's grouped product
 _EXACT_IN_FP32 = 1 << 24
 
 
@@ -53,7 +52,7 @@ def _skeleton_to_train(model: TransformersModel) -> Skeleton:
     stacks = (spec for spec in model.table.values() if len(spec.shape) == 3 and spec.used_share < 1)
     if model.routers:
         options["experts_implementation"] = experts.NAME
-    elif any(size % _GROUPED_ALIGNMENT for spec in stacks for size in spec.shape[1:]):
+    elif any(size % GROUPED_ALIGNMENT for spec in stacks for size in spec.shape[1:]):
         options["experts_implementation"] = "eager"
     skeleton = Skeleton(json.loads(model.written), **options)
     skeleton.find_half_precision_buffers(json.loads(model.written))

@@ -21,6 +21,8 @@ from transformers.pytorch_utils import Conv1D
 from packtrain_models.errors import ModelError
 from packtrain_models.from_transformers.text_alone import causal_model_class, is_an_inner_text_model
 
+GROUPED_ALIGNMENT = 8  # elements in a row of an expert's matrix, for torch's grouped product
+
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:

@@ -95,7 +95,7 @@ def generate_each(
     apart = temperature or images or not is_plain or settings.no_repeat_ngram_size or settings.min_length
     for batch in _batches(encoded, 1 if apart else _MOST_PROMPTS, max_tokens):
         torch.manual_seed(seed)
-        inputs = _padded(batch) | (_with_pixels(batch[0], pictures, codec.images) if codec.images else {})
+        inputs = _with_pixels(batch[0], pictures, codec.images) if codec.images else _padded(batch)
         inputs = {name: x.to(device, network.dtype if x.is_floating_point() else None) for name, x in inputs.items()}
         rows = network.generate(**inputs, max_new_tokens=max_tokens, **sampling)
         for answer in rows[:, inputs["input_ids"].shape[1] :].tolist():
@@ -137,7 +137,6 @@ def _with_pixels(ids: Sequence[int], pictures: Sequence[Any], images: ImageCodec
 
     processor = images.files.processor
     inputs = dict(processor.inputs(processor.marker * len(pictures), pictures, return_tensors="pt"))
-    inputs.pop("attention_mask", None)  # it covers only the markers
     marked = torch.from_numpy(is_image(np.array([ids])))
     kinds = {name: marked.long() for name in inputs if name.endswith("token_type_ids")}
-    return inputs | kinds | {"input_ids": torch.tensor([ids]).masked_fill(marked, processor.placeholder)}
+    return inputs | kinds | _padded(torch.tensor([ids]).masked_fill(marked, processor.placeholder).tolist())
