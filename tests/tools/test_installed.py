@@ -4,17 +4,20 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
 from packtrain import Run
-from packtrain.tools.compare import command as tool
+from packtrain.runs.folder import RunFolder
+from packtrain.storage.location import Location
+from packtrain.tools.compare.comparison import compare
+from packtrain.tools.compare.measured import measure_run
 from tests.support.installs import dependencies_only, git_copy, pip
 
 pytestmark = pytest.mark.cluster
 HELD_BACK = {"ATEN_CPU_CAPABILITY": "default", "MKL_ENABLE_INSTRUCTIONS": "SSE4_2", "MKL_CBWR": "COMPATIBLE"}
-# Wide enough for its products to take most of the time.
-WIDE = "model.config={hidden_size: 512, intermediate_size: 1376}", "parallel={data: 2}", "batch.global_size=4"
+SETTINGS = "parallel={data: 2}", "batch.global_size=4", "train.iterations=9", "data.validation=0"
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +35,7 @@ def runs(tmp_path_factory):
             "--ignore-installed",
             *(scratch.glob("*.whl") if name == "wheel" else [f"git+file://{source}"]),
         )
-        command = ["packtrain", "train", "quickstart", *WIDE, "train.iterations=9", "data.validation=0"]
+        command = ["packtrain", "train", "quickstart", *SETTINGS]
         done = subprocess.run(command, cwd=scratch / name, env=variables | limits, capture_output=True, text=True)
         assert (done.returncode, done.stderr) == (0, "")
         folders[name] = str(scratch / name / "runs/quickstart")
@@ -40,7 +43,6 @@ def runs(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.soak
 def test_a_wheel_and_a_git_url_train_the_quickstart_alike(runs):
     wheel, git = (Run(folder).history() for folder in runs[0].values())
     assert list(wheel["iteration"]) == list(range(1, 10))
@@ -50,14 +52,13 @@ def test_a_wheel_and_a_git_url_train_the_quickstart_alike(runs):
 @pytest.mark.slow
 def test_compare_names_lower_vector_instructions_and_doctor_warns_of_them(runs):
     folders, variables = runs
-    result = tool.compare(list(folders.values()), None, None, (), ())
+    # Which run was really faster depends on what else the machine was doing, so the test states the times.
+    wheel, git = (measure_run(name, RunFolder(Location.of(folder))) for name, folder in folders.items())
+    result = compare([replace(wheel, seconds=1, scatter=0), replace(git, seconds=3, scatter=0)], None, None)
     usual, held = result["differences"]["environment"]["cpu_capability"]
     verdict, *causes = result["explanation"]
-    assert (held, verdict.startswith("wheel/runs/quickstart is "), result["differences"]["recipe"]) == (
-        "DEFAULT",
-        True,
-        {},
-    )
+    assert (held, result["differences"]["recipe"]) == ("DEFAULT", {})
+    assert verdict.startswith("wheel is 3.00x faster for each device than git")
     assert f"its torch uses DEFAULT vector instructions against {usual}" in causes[0]
     assert "MKL_CBWR=COMPATIBLE" in causes[0]
     done = subprocess.run(["packtrain", "doctor"], env=variables | HELD_BACK, capture_output=True, text=True)
