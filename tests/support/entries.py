@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -19,7 +20,7 @@ from packtrain.layout import replica_speeds, updates
 from packtrain.node.link import Diverged, Miscomputed
 from packtrain.plugins import muon
 from packtrain.trainer import kernel_trials, main
-from packtrain.trainer.communication import connecting, mesh
+from packtrain.trainer.communication import clock, connecting, mesh
 from packtrain.trainer.communication.mesh import Mesh
 from packtrain.trainer.engine import pinning
 from packtrain.trainer.engine.engine import Engine
@@ -407,18 +408,29 @@ def trace_that_offloads_and_forgets_frozen_inputs(link, descriptors, *arguments)
     trace(link, descriptors, *arguments)
 
 
+def _slower_on_the_last_replica(launch, spec):
+    """Return a function that spends time on tokens, three times as much on the last replica as on the others.
+
+    It sets the rank's clock forward, by so much that a busy machine's real delays do not change the ratio.
+    """
+    layout, skipped = launch.plan.layout, [0.0]
+    seconds_per_token = 3 if layout.place_of(spec.rank)["data"].rank == layout.data - 1 else 1
+
+    def spend_time_on(tokens):
+        skipped[0] += seconds_per_token * len(tokens)
+
+    _patch(clock, "time", SimpleNamespace(perf_counter=lambda: time.perf_counter() + skipped[0]))
+    return spend_time_on
+
+
 def last_replica_at_a_third_of_the_speed(link, launch, spec):
-    """Every rank sleeps in each forward pass for far longer than it computes, and the last replica's for 3x as long."""
-    layout = launch.plan.layout
-    seconds_per_token = 0.001 * (3 if layout.place_of(spec.rank)["data"].rank == layout.data - 1 else 1)
-    forward = DecoderShard.forward
+    spend_time_on, forward = _slower_on_the_last_replica(launch, spec), DecoderShard.forward
 
     def slow_forward(model, batch, *arguments, **options):
-        time.sleep(seconds_per_token * len(batch.tokens))
+        spend_time_on(batch.tokens)
         return forward(model, batch, *arguments, **options)
 
     _patch(DecoderShard, "forward", slow_forward)
-    _patch(replica_speeds, "_WINDOW_SECONDS", 0)
     train(link, launch, spec)
 
 
@@ -428,16 +440,14 @@ def deals_evenly(link, launch, spec):
 
 
 def products_of_the_last_replica_are_slow(link, launch, spec):
-    """Its column-parallel layers take three times as long as the others', which all sleep too."""
-    layout = launch.plan.layout
-    seconds_per_token = 0.0002 * (3 if layout.place_of(spec.rank)["data"].rank == layout.data - 1 else 1)
+    """Its column-parallel layers take three times as long as the others'."""
+    spend_time_on = _slower_on_the_last_replica(launch, spec)
 
     def slow_down(rank):
         for layer in rank.engine.model.timed_layers():
-            layer.register_forward_pre_hook(lambda _, inputs: time.sleep(seconds_per_token * len(inputs[0])))
+            layer.register_forward_pre_hook(lambda _, inputs: spend_time_on(inputs[0]))
 
     _in_iteration(launch.generation.first_iteration + 1, slow_down)
-    _patch(replica_speeds, "_WINDOW_SECONDS", 0)
     train(link, launch, spec)
 
 
