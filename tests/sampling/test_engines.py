@@ -13,6 +13,8 @@ from packtrain.preparation.prepared_run import PreparedRun
 from packtrain.sampling import transformers_engine
 from packtrain.sampling.jobs import Job, seeds_for
 from tests.support import reference
+from tests.support.image_models import shrunk_whole_model
+from tests.support.other_models import shrunk
 from tests.support.rollouts import plain_scores
 from tests.support.sampling import plain_greedy, sampler_of
 from tests.support.tiny_models import MODELS
@@ -22,8 +24,8 @@ ENDS = frozenset(range(0, 263, 11))  # so that answers end at many different len
 
 
 @contextlib.contextmanager
-def loaded(make_recipe, folder):
-    recipe = make_recipe(model={"source": folder, "tokenizer": "bytes"}, data={"seq_len": 37}, train={})
+def loaded(make_recipe, **model):
+    recipe = make_recipe(model=model | {"tokenizer": "bytes"}, data={"seq_len": 37}, train={})
     prepared = PreparedRun.prepare(recipe, Log(quiet=True), source=TrainerSource())
     with contextlib.closing(sampler_of(prepared)) as sampler:
         sampler.load(reader_of(prepared.config, 0, prepared.weights, None))
@@ -32,7 +34,7 @@ def loaded(make_recipe, folder):
 
 @pytest.fixture(scope="module")
 def sampler(make_recipe, odd_llama):
-    with loaded(make_recipe, odd_llama) as sampler:
+    with loaded(make_recipe, source=odd_llama) as sampler:
         yield sampler
 
 
@@ -66,8 +68,23 @@ _NOT_DRAWN = {"llama", "phi3", "listed_experts"}  # LongRoPE's factors depend on
 )
 def test_each_kind_of_model_samples_as_its_plain_form_does(make_recipe, tmp_path, name):
     folder = reference.make_model(tmp_path, MODELS[name])
-    with loaded(make_recipe, folder) as sampler:
+    with loaded(make_recipe, source=folder) as sampler:
         check_against_the_plain_model(sampler, reference.load(folder))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen2_5_vl", "granite_docling"])
+def test_the_text_model_of_an_image_text_model_samples_as_the_whole_does(make_recipe, tmp_path, name):
+    whole = shrunk_whole_model(tmp_path, name)
+    with loaded(make_recipe, source=tmp_path) as sampler:
+        check_against_the_plain_model(sampler, whole)
+
+
+@pytest.mark.slow
+def test_unaligned_experts_that_transformers_computes_itself_are_sampled_too(make_recipe):
+    settings = shrunk("muse_spark_text", layers=2) | {"moe_intermediate_size": 23}  # its experts end in a norm
+    with loaded(make_recipe, config=settings) as sampler:
+        check_against_the_plain_model(sampler, sampler._engine._network)
 
 
 def test_an_answer_depends_on_its_seed_and_not_on_its_batch(sampler, monkeypatch):
@@ -124,7 +141,7 @@ def test_nothing_is_generated_after_an_update_that_was_cut_short(make_recipe, od
             raise ConnectionError
         return torch.zeros(box.shape).numpy()
 
-    with loaded(make_recipe, odd_llama) as sampler:
+    with loaded(make_recipe, source=odd_llama) as sampler:
         with pytest.raises(ConnectionError):
             sampler.load(read)
         with pytest.raises(RuntimeError, match="did not complete"):

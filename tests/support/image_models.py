@@ -13,7 +13,12 @@ from transformers.image_utils import load_image
 
 from packtrain.data.documents.tokenizer import _byte_codec
 from packtrain.data.order.samples import Samples
+from packtrain_models.from_transformers.examination import perturb
 from packtrain_models.from_transformers.processor import load_processor
+from packtrain_models.from_transformers.skeleton import transformers_config
+from packtrain_models.from_transformers.vision_shrinking import shrunk_whole_config
+from packtrain_models.from_transformers.whole_model import make_whole_model
+from packtrain_models.published import text_config
 from tests.support import reference
 from tests.support.other_models import SMALL
 
@@ -174,6 +179,16 @@ def image_model(folder, name):
     (folder / "preprocessor_config.json").write_text(json.dumps(settings))
     (folder / "processor_config.json").write_text(json.dumps(about["processor"]))
     return folder
+
+
+def shrunk_whole_model(folder, model_type):
+    """Save a small image-text model from Transformers' defaults, without a processor, and return it."""
+    raw = transformers_config({"model_type": model_type}).to_dict()
+    settings, _ = shrunk_whole_config(raw, text_config(raw))
+    torch.manual_seed(0)
+    perturb(model := make_whole_model(settings, "cpu").eval())
+    model.save_pretrained(folder)
+    return model
 
 
 def noise(path, size, seed):

@@ -34,6 +34,7 @@ from packtrain_models.from_transformers.attention import NotHonoured
 from packtrain_models.from_transformers.experts import score_source
 from packtrain_models.from_transformers.family import TransformersFamily
 from packtrain_models.from_transformers.initial import initialised_in_full
+from packtrain_models.from_transformers.logit_rules import logit_rule, rule_at_the_real_width
 from packtrain_models.from_transformers.modules import Linear
 from packtrain_models.from_transformers.recurrence import may_be_recurrent
 from packtrain_models.from_transformers.shard import TransformersShard, shard_builder
@@ -120,7 +121,7 @@ def _findings(written: str) -> dict[str, Any]:
         settings, model = shrunk_model(raw)
         small = TransformersFamily().read(settings)
         initialisation = _constructor_initialisation(TransformersFamily().read(raw), small, model)
-        rule = _logit_rule(model)
+        rule = logit_rule(model)
         expected = _run_in_transformers(model, small)
         with_packtrain_experts = _strategy_with_packtrain_experts(small, rule, expected)
         strategy, notes, uncalled = with_packtrain_experts or _fastest_strategy(
@@ -129,8 +130,7 @@ def _findings(written: str) -> dict[str, Any]:
         mixing = _other_mixing(
             small if with_packtrain_experts else _with_transformers_experts(small), strategy, expected
         )
-        with contextlib.suppress(RuntimeError, AttributeError, LookupError, TypeError):
-            strategy = replace(strategy, logits=_logit_rule(_without_blocks(raw)))  # it may depend on the real width
+        strategy = replace(strategy, logits=rule_at_the_real_width(raw) or rule)  # a scale may depend on the width
     full_size = TransformersFamily().read(raw).architecture
     assert isinstance(full_size, TransformersModel)
     if full_size.routers and not with_packtrain_experts:
@@ -173,31 +173,6 @@ def _constructor_initialisation(config: ModelConfig, small: ModelConfig, model: 
     constants = {name: tensor.item() for name, tensor in values.items() if len(tensor) == 1 and tensor.isfinite().all()}
     others = [name for name in values if name not in constants]
     return {"constants": constants, "not_drawable": (*config.architecture.not_drawable, *others)}
-
-
-def _without_blocks(raw: Mapping[str, Any]) -> Any:
-    """Return the model at its real width on the meta device, with its blocks removed."""
-    skeleton = Skeleton(raw)
-    skeleton.modules[skeleton.blocks_name]._modules.clear()
-    return skeleton.model
-
-
-@torch.no_grad()
-def _logit_rule(model: Any) -> LogitRule:
-    """Find the scale and the cap that the model applies to its logits, by replacing its output layer's result."""
-    head = model.get_output_embeddings()
-    products = torch.linspace(-60, 60, head.out_features)
-    products[:2] = torch.tensor([2.0**-12, 2.0**40])
-    tokens = torch.arange(3, 5, device=head.weight.device)[None]
-    with head.register_forward_hook(lambda _, __, out: products.expand(out.shape).clone()):
-        logits = model.eval()(input_ids=tokens, use_cache=False).logits[0, -1].float()
-    if logits.shape == products.shape:
-        scale = float(f"{logits[0] / products[0]:.6g}")
-        cap = float(logits[1]) if logits[1] < products[1] * scale / 2 else None
-        fitted = cap * torch.tanh(products * scale / cap) if cap else products * scale
-        if torch.allclose(logits, fitted, rtol=1e-5, atol=1e-6):
-            return LogitRule(scale, cap)
-    raise ModelError("it changes its logits in another way than by a scale or a cap, which is not implemented")
 
 
 @torch.no_grad()

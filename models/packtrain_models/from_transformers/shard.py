@@ -27,7 +27,7 @@ from packtrain_models.from_transformers.modules import (
     ReachedTheOutputLayer,
     set_plain_attribute,
 )
-from packtrain_models.from_transformers.skeleton import GROUPED_ALIGNMENT, Skeleton
+from packtrain_models.from_transformers.skeleton import Skeleton, experts_options
 from packtrain_models.layers.execution import Execution, sharding_of
 from packtrain_models.layers.experts import Experts
 from packtrain_models.layers.image_rows import with_image_rows
@@ -49,11 +49,7 @@ def shard_builder(config: ModelConfig) -> Callable[[Execution, StagePart], Trans
 def _skeleton_to_train(model: TransformersModel) -> Skeleton:
     """Build the model without weights, but with values in the buffers that no checkpoint holds, such as RoPE's."""
     options = {"attn_implementation": attention.NAME} if model.strategy.is_packed else {}
-    stacks = (spec for spec in model.table.values() if len(spec.shape) == 3 and spec.used_share < 1)
-    if model.routers:
-        options["experts_implementation"] = experts.NAME
-    elif any(size % GROUPED_ALIGNMENT for spec in stacks for size in spec.shape[1:]):
-        options["experts_implementation"] = "eager"
+    options |= {"experts_implementation": experts.NAME} if model.routers else experts_options(model.table)
     skeleton = Skeleton(json.loads(model.written), **options)
     skeleton.find_half_precision_buffers(json.loads(model.written))
     derived = skeleton.derived_buffers

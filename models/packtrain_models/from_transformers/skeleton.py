@@ -20,8 +20,16 @@ from transformers.pytorch_utils import Conv1D
 
 from packtrain_models.errors import ModelError
 from packtrain_models.from_transformers.text_alone import causal_model_class, is_an_inner_text_model
+from packtrain_models.parameters import ParameterTable
 
-GROUPED_ALIGNMENT = 8  # elements in a row of an expert's matrix, for torch's grouped product
+_GROUPED_ALIGNMENT = 8  # torch's grouped product needs rows of whole multiples of 16 bytes
+
+
+def experts_options(table: ParameterTable) -> dict[str, str]:
+    """Return the options that make Transformers loop over the experts, if its grouped product cannot take them."""
+    stacks = (spec for spec in table.values() if len(spec.shape) == 3 and (spec.is_by_expert or spec.stacked_experts))
+    is_unaligned = any(size % _GROUPED_ALIGNMENT for spec in stacks for size in spec.shape[1:])
+    return {"experts_implementation": "eager"} if is_unaligned else {}
 
 
 @contextlib.contextmanager

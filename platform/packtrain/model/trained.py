@@ -8,7 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from packtrain.errors import InputError
-from packtrain.model.files import adapter_folder, model_config, published_config, with_the_code_of_its_run
+from packtrain.model.files import (
+    adapter_folder,
+    model_config,
+    multimodal_config,
+    published_config,
+    with_the_code_of_its_run,
+)
 from packtrain.model.groups import check_groups
 from packtrain.model.reward_head import with_a_reward_head
 from packtrain.model.vision import with_tower
@@ -36,6 +42,7 @@ from packtrain_models.config import ModelConfig
 from packtrain_models.errors import ModelError
 from packtrain_models.files.peft_folder import Adapter, read_adapter
 from packtrain_models.files.peft_settings import lora_divisor
+from packtrain_models.published import text_config, whole_config
 from packtrain_models.quantizations import quantization_named
 from packtrain_models.stored.quantization_config import published_quantization, quantization_config
 from packtrain_models.stored.tensors import text_name
@@ -168,6 +175,7 @@ def _checked(model: Model, config: ModelConfig) -> ModelConfig:
     if config.implementation == "native":
         return config
     from packtrain_models.from_transformers.examination import examined
+    from packtrain_models.from_transformers.logit_rules import check_the_added_output_layer
 
     load_code = None
     model = with_the_code_of_its_run(model)
@@ -175,6 +183,8 @@ def _checked(model: Model, config: ModelConfig) -> ModelConfig:
         modules = Modules.around(model.code, import_model_code(model.code, model.code_path))
         load_code = functools.partial(modules.load, model.code)
     try:
+        if whole := whole_config(multimodal_config(model) or {}):
+            check_the_added_output_layer(whole, text_config(whole))
         return examined(config, load_code)
     except ModelError as error:
         raise InputError(f"model_type {config.model_type}: {error}") from None

@@ -26,7 +26,7 @@ from packtrain.sampling.jobs import Answer, Job
 from packtrain.sampling.memory import bytes_for_a_token
 from packtrain_models.boxes import Box
 from packtrain_models.config import ModelConfig
-from packtrain_models.from_transformers.skeleton import GROUPED_ALIGNMENT, make_model, quietly
+from packtrain_models.from_transformers.skeleton import experts_options, make_model, quietly
 from packtrain_models.stored.tensors import ReadRows, torch_type
 
 _ELEMENTS_AT_ONCE = 1 << 23
@@ -54,11 +54,7 @@ def kernel_options(config: ModelConfig) -> dict[str, Any]:
     """Return the options with which Transformers computes this model correctly, where its default kernels do not."""
     # torch's fused attention has no cap on the scores, and Transformers would leave the cap out.
     options = {"attn_implementation": "eager"} if config.to_hf().get("attn_logit_softcapping") else {}
-    # torch's grouped product needs rows of whole multiples of 16 bytes.
-    experts = (spec for spec in config.base_parameters.values() if spec.is_by_expert)
-    if any(size % GROUPED_ALIGNMENT for spec in experts for size in spec.shape[1:]):
-        options["experts_implementation"] = "eager"
-    return options
+    return options | experts_options(config.base_parameters)
 
 
 class TransformersEngine:
