@@ -109,6 +109,7 @@ def test_150_iterations_through_every_axis_and_a_lost_node_have_the_digests_of_o
         "model__config": model | {"tie_word_embeddings": True},
         "moe__balance": "global",
         "batch__micro_size": 7,
+        "checkpoint__every": 90,
     }
     plain = {"tensor": 1, "pipeline": 1, "data": 1, "expert": 1, "zero": 1, "sequence": False, "schedule": "auto"}
     layouts = {
@@ -124,7 +125,8 @@ def test_150_iterations_through_every_axis_and_a_lost_node_have_the_digests_of_o
     ]
     recipe = make_recipe(**settings, parallel={"tensor": 2, "sequence": True}, phases=phases)
     run = start(recipe, cluster)
-    run.until(lambda: any(record["dp"] == 3 for record in run.metrics()), "three replicas", 900)
+    # The kill would undo the three replicas' iterations unless they are saved.
+    run.until(lambda: any(event["iteration"] == 90 for event in run.events("checkpoint")), "checkpoint 90", 900)
     cluster.kill(run.ranks()[-1]["node"])
     assert run.wait(900) == 0
     assert run.events("fault") and not run.events("bits_changed")
