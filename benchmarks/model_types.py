@@ -2,12 +2,14 @@
 
 Each is saved by Transformers and read as `model.source` is. Its loss and gradients on packed documents are set beside
 Transformers' own on one document at a time, with other weights and longer documents than Packtrain's own check uses.
-Then it is exported and loaded by Transformers again, and started from the seed.
+Then it is exported and loaded by Transformers again, and started from the seed. Last, the sampler answers prompts of
+uneven lengths, and its log-probabilities are set beside those of Transformers without a cache, padding or a batch.
 
     python -m benchmarks.model_types [TYPE...]
 """
 
 import json
+import math
 import multiprocessing
 import re
 import signal
@@ -19,6 +21,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
+from tokenizers import Tokenizer, models
 from transformers import CONFIG_MAPPING
 from transformers.models.auto import modeling_auto
 from transformers.utils.logging import disable_progress_bar
@@ -26,6 +29,9 @@ from transformers.utils.logging import disable_progress_bar
 from packtrain import InputError, Recipe
 from packtrain.model.trained import trained_config
 from packtrain.node.host import allowed_threads
+from packtrain.sampling.engine import SampledModel
+from packtrain.sampling.jobs import Job, seeds_for
+from packtrain.sampling.transformers_engine import TransformersEngine
 from packtrain_models.batch_builder import build_batch
 from packtrain_models.errors import ModelError
 from packtrain_models.files.hf_folder import write_weights
@@ -60,6 +66,26 @@ def _train_in_transformers(model_type, folder):
     return model, rows, loss.item()
 
 
+@torch.no_grad()
+def _sampling_error(config, model, read):
+    files = {"tokenizer.json": Tokenizer(models.BPE()).to_str().encode()}
+    sampled = SampledModel(config, "fp32", 0, sum(_LENGTHS), files)
+    engine = TransformersEngine(sampled, "cpu", ())
+    engine.load_weights(read, sampled.tensors)
+    prompts = [tuple(range(start, start + length)) for start, length in ((5, 7), (30, 13), (100, 11))]
+    jobs = [
+        Job(prompt, 3 + 2 * n, frozenset(), temperature=1.0, seeds=seeds_for(2, n)) for n, prompt in enumerate(prompts)
+    ]
+    errors = []
+    for job, answers in zip(jobs, engine.generate(jobs), strict=True):
+        for tokens, ours, _ in answers:
+            # Each token gets a pass of its own, since sparse attention breaks ties differently in a longer sequence.
+            for count, token in enumerate(tokens):
+                logits = model.eval()(input_ids=torch.tensor([[*job.prompt, *tokens[:count]]]), use_cache=False).logits
+                errors.append(abs(ours[count] - logits[0, -1].log_softmax(0)[token].item()))
+    return torch.tensor(errors).nan_to_num(math.inf).max().item(), engine.name
+
+
 def _errors(folder, model, rows, expected):
     source = {"source": folder, "implementation": "transformers"}
     config = trained_config(Recipe(model=source, data={"sources": "none", "seq_len": 77}, train={"iterations": 1}))
@@ -92,7 +118,8 @@ def _errors(folder, model, rows, expected):
             load_weights(shard, initial_weights(config, 0, None))
             assert shard(build_batch(*rows)).isfinite()
     errors = abs(loss.item() / expected - 1), (difference / total) ** 0.5, abs(exported / expected - 1)
-    return errors, config.architecture
+    sampling_error, engine = _sampling_error(config, model, read)
+    return (*errors, sampling_error), config.architecture, engine
 
 
 def _time_out(*_):
@@ -106,7 +133,7 @@ def outcome(model_type):
         except Exception as error:
             return "not shrunk or not run by Transformers", in_one_line(error)
         try:
-            errors, model = _errors(Path(folder), *trained)
+            errors, model, engine = _errors(Path(folder), *trained)
         except (InputError, ModelError) as error:
             return "refused", re.sub(r"^\S+config.json: ", "", str(error))
         except Exception as error:
@@ -118,7 +145,8 @@ def outcome(model_type):
         if model.strategy.per_document_modules
         else "packed"
     )
-    text = "loss {:.0e}, gradient {:.0e}, export {:.0e}; ".format(*errors) + "; ".join(model.notes)
+    text = "loss {:.0e}, gradient {:.0e}, export {:.0e}, sampling {:.0e} with {}; ".format(*errors, engine)
+    text += "; ".join(model.notes)
     return way if max(errors) <= TOLERANCE else "WRONG", text + " (only from stored weights)" * bool(model.not_drawable)
 
 

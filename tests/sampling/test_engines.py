@@ -87,6 +87,16 @@ def test_unaligned_experts_that_transformers_computes_itself_are_sampled_too(mak
         check_against_the_plain_model(sampler, sampler._engine._network)
 
 
+# With a cache, Falcon Mamba fails on a padded batch, and GIT gives it other log-probabilities.
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "has_a_cache"), [("falcon_mamba", False), ("git", False), ("qwen3_5_text", True)])
+def test_a_model_whose_cache_is_unsound_samples_without_it(make_recipe, tmp_path, name, has_a_cache):
+    folder = reference.make_model(tmp_path, MODELS.get(name) or shrunk(name, layers=2))
+    with loaded(make_recipe, source=folder) as sampler:
+        assert sampler.engine == ("Transformers" if has_a_cache else "Transformers without a KV cache")
+        check_against_the_plain_model(sampler, reference.load(folder))
+
+
 def test_an_answer_depends_on_its_seed_and_not_on_its_batch(sampler, monkeypatch):
     jobs = [Job(prompt, 9, ENDS, temperature=1.0, seeds=seeds_for(3, n)) for n, prompt in enumerate(PROMPTS)]
 
