@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
+from peft import AutoPeftModelForCausalLM
 
 import packtrain
 from packtrain import InputError, Recipe, Run, RunError, Trainer
@@ -223,6 +225,16 @@ def test_a_recipe_goes_on_through_a_failing_reward_and_then_replays_and_branches
     branch = packtrain.train(Recipe.load(grpo.run.dir, changes))
     assert [(each["iteration"], each["lr"]) for each in branch.metrics()] == [(7, 0), (8, 0)]
     assert max(each["logprob_gap"] for each in branch.metrics()) < 1e-4
+
+
+@pytest.mark.slow
+def test_lora_that_trained_on_rollouts_exports_merged_and_as_an_adapter(connected, grpo, tmp_path):
+    run = packtrain.train(grpo.override({"lora.rank": 3, "train.iterations": 2, "optim.warmup": 0}))
+    merged = reference.load(run.export(tmp_path / "merged"))
+    adapted = AutoPeftModelForCausalLM.from_pretrained(run.export(tmp_path / "adapter", adapter=True))
+    models = merged, adapted, reference.load(grpo.model.source)
+    ours, pefts, initial = (model(torch.tensor(PROMPTS[1:2])).logits for model in models)
+    assert (ours - pefts).abs().max() < 1e-5 < 1e-3 < (ours - initial).abs().max()
 
 
 @pytest.mark.slow

@@ -23,11 +23,10 @@ from packtrain.model.files import (
     weights_digest,
     weights_folder,
 )
-from packtrain.model.kept_inputs import with_inputs_restored
+from packtrain.model.kept_inputs import with_its_base_restored
 from packtrain.model.reward_head import HEAD, as_a_classifier, is_a_reward_model
 from packtrain.model.untrained import Untrained
 from packtrain.plugins.user_code import import_model_code
-from packtrain.recipe.learning import ObjectiveSection
 from packtrain.recipe.recipe import Recipe
 from packtrain.storage.location import Location, is_temporary
 from packtrain_models.adapters import adapted_projections, vocabulary_modules, weight_name
@@ -146,8 +145,7 @@ def recipe_of_the_base(checkpoint: StoredCheckpoint, run: Location) -> Recipe:
     if (source := recipe.model.source) and is_run(source) and not recipe.model.revision:  # an earlier release's
         revision = revision_with_weights(source, checkpoint.about["identity"]["model.source"])
         recipe = recipe.override({"model.revision": revision})
-    # The objective's inputs are of no use to an export, and their copies may be large.
-    return with_inputs_restored(recipe.model_copy(update={"objective": ObjectiveSection(), "phases": ()}), run)
+    return with_its_base_restored(recipe, run)
 
 
 def untrained_of(checkpoint: StoredCheckpoint, run: Location) -> Untrained:

@@ -18,7 +18,7 @@ from packtrain.checkpoint.references import is_run
 from packtrain.errors import InputError
 from packtrain.model.cache import ModelPart, atomic_cache_folder, cached_revision, folder_of_a_copy
 from packtrain.model.files import FILES_OF, files_matching, local_folder
-from packtrain.recipe.inputs import named_inputs
+from packtrain.recipe.inputs import TEACHER, named_inputs
 from packtrain.recipe.paths import is_in_a_jobs_folder
 from packtrain.recipe.recipe import Recipe
 from packtrain.storage.location import Location, copy_files, is_temporary
@@ -117,9 +117,13 @@ def restore(input_: KeptInput, run: Location, revision: str | None) -> str | Non
     return revision
 
 
-def with_inputs_restored(stored: Recipe, run: Location) -> Recipe:
-    """Return the run's recipe with revisions that find each of its inputs, as far as the run has kept them."""
+def with_its_base_restored(stored: Recipe, run: Location) -> Recipe:
+    """Return the run's recipe with revisions that find its initial model, tokenizer and adapter, if it has kept them.
+
+    A teacher is left alone, since an export has no use for it and its copy may be large.
+    """
     revisions: dict[str, str | None] = {}
     for each in inputs_of(stored):
-        revisions[each.revision_key] = restore(each, run, revisions.get(each.revision_key) or each.revision)
+        if each.key != TEACHER:
+            revisions[each.revision_key] = restore(each, run, revisions.get(each.revision_key) or each.revision)
     return stored.override({key: revision for key, revision in revisions.items() if revision})
