@@ -40,6 +40,15 @@ def reward(record, text):
 """
 
 
+@pytest.fixture
+def recipe(recipe):
+    """Which rollouts these tests train on depends on timing, so the reference must be accurate on any of them.
+
+    With an eps of 1e-6, Adam amplifies rounding until its log-probabilities are 2e-6 from those in fp64, against 3e-7.
+    """
+    return recipe.override({"optim.eps": 1e-4})
+
+
 def events(run, kind):
     return [each for each in run.events() if each["event"] == kind]
 
