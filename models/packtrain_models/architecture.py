@@ -26,6 +26,10 @@ class LogitRule(NamedTuple):
     scale: float = 1.0
     cap: float | None = None
 
+    def logits_of(self, products: Tensor) -> Tensor:
+        scaled = products * self.scale
+        return self.cap * (scaled / self.cap).tanh() if self.cap else scaled
+
 
 UNCHANGED = LogitRule()
 

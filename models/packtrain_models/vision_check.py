@@ -32,11 +32,11 @@ from packtrain_models.from_transformers.examination import (
     GRADIENT_TOLERANCE,
     are_close,
     examined,
-    on_one_thread,
     perturb,
+    running_a_shrunk_copy,
 )
 from packtrain_models.from_transformers.processor import Processor
-from packtrain_models.from_transformers.skeleton import in_one_line, quietly
+from packtrain_models.from_transformers.skeleton import in_one_line
 from packtrain_models.from_transformers.tower import read_vision
 from packtrain_models.from_transformers.vision_shrinking import shrunk_whole_config
 from packtrain_models.from_transformers.whole_model import GridPositions, make_whole_model
@@ -77,8 +77,7 @@ def checked_vision(config: ModelConfig, whole: Mapping[str, Any], trains: str, p
 @functools.lru_cache(maxsize=16)
 def _checked(text: str, implementation: str, whole: str, processor: Processor) -> Vision:
     vision = replace(read_vision(json.loads(whole), "all"), pixels=processor.pixel_maker())
-    with quietly(), on_one_thread(), torch.random.fork_rng(devices=()), torch.enable_grad():
-        torch.default_generator.manual_seed(0)
+    with running_a_shrunk_copy(), torch.enable_grad():
         try:
             settings, ids = shrunk_whole_config(json.loads(whole), json.loads(text))
             small_vision = replace(read_vision(settings, "all"), pixels=vision.pixels)

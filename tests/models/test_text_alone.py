@@ -8,7 +8,7 @@ from packtrain.model.trained import trained_config
 from packtrain_models.batch_builder import build_batch
 from packtrain_models.files.weights import initial_weights, load_weights
 from packtrain_models.from_transformers import text_alone
-from packtrain_models.from_transformers.logit_rules import rule_at_the_real_width
+from packtrain_models.from_transformers.logit_rules import check_the_added_output_layer, rule_at_the_real_width
 from packtrain_models.layers.execution import Execution
 from packtrain_models.registry import build_model
 from tests.support import reference
@@ -31,6 +31,7 @@ def test_a_scale_or_a_cap_that_only_the_whole_model_applies_is_in_the_loss(make_
 def test_a_setting_for_the_logits_that_the_text_model_lacks_is_refused(make_recipe, tmp_path, monkeypatch):
     shrunk_whole_model(tmp_path, "granite_docling")
     monkeypatch.setattr(text_alone, "_scaled_and_capped", lambda products, _: products)
+    check_the_added_output_layer.cache_clear()  # another test has passed the same config
     with pytest.raises(InputError, match="GraniteDoclingForConditionalGeneration computes its logits"):
         trained_config(make_recipe(model={"source": tmp_path, "tokenizer": "bytes"}))
 

@@ -95,12 +95,17 @@ class _Mismatch(Exception):
 
 
 @contextlib.contextmanager
-def on_one_thread() -> Iterator[None]:
-    """The shrunk copy's operations are so small that threads would spend their time waiting for each other."""
+def running_a_shrunk_copy() -> Iterator[None]:
+    """Run quietly, from a fixed seed that leaves the caller's random numbers alone, and on one thread.
+
+    The shrunk copy's operations are so small that threads would spend their time waiting for each other.
+    """
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        yield
+        with quietly(), torch.random.fork_rng(devices=()):
+            torch.default_generator.manual_seed(0)
+            yield
     finally:
         torch.set_num_threads(threads)
 
@@ -116,8 +121,7 @@ def _findings(written: str) -> dict[str, Any]:
         )
     if raw.get("output_router_logits"):
         raise ModelError(ROUTER_LOGITS_REFUSAL)
-    with quietly(), on_one_thread(), torch.random.fork_rng(devices=()), torch.enable_grad():
-        torch.default_generator.manual_seed(0)
+    with running_a_shrunk_copy(), torch.enable_grad():
         settings, model = shrunk_model(raw)
         small = TransformersFamily().read(settings)
         initialisation = _constructor_initialisation(TransformersFamily().read(raw), small, model)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -28,9 +30,9 @@ def logit_rule(model: Any) -> LogitRule:
     if logits.shape == products.shape:
         scale = float(f"{logits[0] / products[0]:.6g}")
         cap = float(logits[1]) if logits[1] < products[1] * scale / 2 else None
-        fitted = cap * torch.tanh(products * scale / cap) if cap else products * scale
-        if torch.allclose(logits, fitted, rtol=1e-5, atol=1e-6):
-            return LogitRule(scale, cap)
+        rule = LogitRule(scale, cap)
+        if torch.allclose(logits, rule.logits_of(products), rtol=1e-5, atol=1e-6):
+            return rule
     raise ModelError("it changes its logits in another way than by a scale or a cap, which is not implemented")
 
 
@@ -52,11 +54,13 @@ def rule_at_the_real_width(raw: Mapping[str, Any]) -> LogitRule | None:
     return _rule_without_blocks(skeleton.model, [skeleton.modules[skeleton.blocks_name]])
 
 
-def check_the_added_output_layer(whole: Mapping[str, Any], text: Mapping[str, Any]) -> None:
+@functools.lru_cache(maxsize=16)
+def check_the_added_output_layer(whole_json: str, text_json: str) -> None:
     """Raise `ModelError` unless the output layer in `text_alone` gives the logits that this image-text model does."""
+    text = json.loads(text_json)
     if type(transformers_config(text)) in MODEL_FOR_CAUSAL_LM_MAPPING:
         return
-    model = make_whole_model(whole, "meta")
+    model = make_whole_model(json.loads(whole_json), "meta")
     with quietly():
         blocks = [each for each in model.get_decoder().children() if isinstance(each, nn.ModuleList)]
         rule = _rule_without_blocks(model, blocks)

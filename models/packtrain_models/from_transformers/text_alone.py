@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from transformers import MODEL_MAPPING, Cache, GenerationMixin, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from packtrain_models.architecture import LogitRule
+
 
 def is_an_inner_text_model(config: Any) -> bool:
     """Whether this is the config of a multimodal model's decoder. CLIP's text encoder and its like have no RoPE."""
@@ -18,8 +20,7 @@ def is_an_inner_text_model(config: Any) -> bool:
 def _scaled_and_capped(products: Tensor, config: Any) -> Any:
     """Apply the text model's settings that only the image-text model around it reads."""
     scale = getattr(config, "output_multiplier", 1.0) / getattr(config, "logits_scaling", 1.0)
-    cap = getattr(config, "final_logit_softcapping", None)
-    return cap * (products * scale / cap).tanh() if cap else products * scale
+    return LogitRule(scale, getattr(config, "final_logit_softcapping", None)).logits_of(products)
 
 
 @functools.cache

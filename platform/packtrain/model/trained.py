@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -184,7 +185,7 @@ def _checked(model: Model, config: ModelConfig) -> ModelConfig:
         load_code = functools.partial(modules.load, model.code)
     try:
         if whole := whole_config(multimodal_config(model) or {}):
-            check_the_added_output_layer(whole, text_config(whole))
+            check_the_added_output_layer(json.dumps(whole), json.dumps(text_config(whole)))
         return examined(config, load_code)
     except ModelError as error:
         raise InputError(f"model_type {config.model_type}: {error}") from None

@@ -15,9 +15,8 @@ from torch import Tensor
 from transformers import Cache, GenerationConfig
 
 from packtrain.sampling.jobs import Job
-from packtrain_models.from_transformers.examination import on_one_thread, perturb
+from packtrain_models.from_transformers.examination import perturb, running_a_shrunk_copy
 from packtrain_models.from_transformers.shrinking import SHORT, shrunk_model
-from packtrain_models.from_transformers.skeleton import quietly
 
 _FINISHED_SHARE = 1 / 8  # of a batch, at which dropping them pays for copying the cache
 _TOLERANCE = 1e-3  # of a log-probability in fp32
@@ -98,8 +97,7 @@ def has_a_sound_cache(written: str) -> bool:
     jobs = [Job(tuple(range(3, 3 + prompt)), answer, frozenset(), temperature=1.0) for prompt, answer in lengths]
     cached, plain = ([Row(job, random.Random(seed)) for job in jobs for seed in (0, 1)] for _ in range(2))
     tokenizer = Tokenizer(models.BPE())  # only a stop text would need one
-    with quietly(), on_one_thread(), torch.random.fork_rng(devices=()):
-        torch.default_generator.manual_seed(0)
+    with running_a_shrunk_copy():
         perturb(network := shrunk_model(json.loads(written))[1])
         complete_without_a_cache(network, plain, tokenizer)
         try:
