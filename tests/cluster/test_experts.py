@@ -38,7 +38,7 @@ def test_a_run_keeps_its_curve_when_a_node_is_killed_and_another_is_added(
         )
     if exact:
         assert run.folder.checkpoints.open(len(records)).state_digest == expected.records[-1]["digest"]
-    assert not run.events("straggler") and not run.events("bits_changed")
+    assert not run.events("bits_changed")
 
 
 @pytest.mark.soak

@@ -19,7 +19,9 @@ def follow(estimate, speeds, iterations, noise=0.0, seconds=1.0):
     """Return the estimate after each of these iterations."""
     draw, history = random.Random(len(speeds)), []
     for _ in range(iterations):
-        estimate.add([draw.lognormvariate(0, noise) / speed for speed in speeds], seconds)
+        paces = [draw.lognormvariate(0, noise) / speed for speed in speeds]
+        shares = estimate.speeds or [1] * len(speeds)
+        estimate.add(paces, [pace * share for pace, share in zip(paces, shares, strict=True)], seconds)
         history.append(estimate.speeds)
     return history
 
@@ -48,8 +50,30 @@ def test_iterations_that_are_too_short_to_time_change_nothing():
 def test_a_replica_without_work_is_not_taken_for_a_fast_or_a_slow_one():
     estimate = SpeedEstimate()
     for _ in range(8):
-        estimate.add([3.0, 0.0, 3.0], 1.0)
+        estimate.add([3.0, 0.0, 3.0], [6.0, 0.0, 6.0], 1.0)
     assert estimate.speeds == ()
+
+
+@pytest.mark.parametrize("fixed_cost", [0, 0.5, 3, 100])
+@pytest.mark.parametrize(("size", "replicas"), [(3, 2), (7, 4), (11, 7), (23, 3)])
+def test_a_replica_is_not_taken_for_slow_because_it_has_fewer_rows(size, replicas, fixed_cost):
+    """A pass takes one second for each row, and `fixed_cost` more. For a while, the first replica is really slow."""
+    estimate = SpeedEstimate()
+
+    def settle(first_speed):
+        for _ in range(60):
+            speeds = estimate.speeds or (1.0,) * replicas
+            deal = [micro_batches_by_speed(size, speeds, replica, size, 1, False, False) for replica in range(replicas)]
+            even = [len(range(replica, size, replicas)) for replica in range(replicas)]
+            rows = [sum(map(len, share)) for share in deal] if deal[0] else even
+            durations = [count + fixed_cost for count in rows]
+            durations[0] /= first_speed
+            estimate.add([time / count for time, count in zip(durations, rows, strict=True)], durations, 1.0)
+        return estimate.speeds
+
+    assert settle(1) == ()
+    first, *others = settle(0.25)
+    assert first < 0.5 and min(others) == 1
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import itertools
 import os
 import signal
 import socket
@@ -41,8 +42,10 @@ from packtrain_models.devices.cuda import operations as cuda_operations
 from packtrain_models.devices.fast_paths import PLAIN, FastPath
 from packtrain_models.devices.sizes import CPU, CUDA
 from packtrain_models.layers.decoder import DecoderShard
+from packtrain_models.layers.experts import Experts
 from packtrain_models.layers.gradient_buffers import gradient_sum
 from packtrain_models.layers.kernels import Kernels
+from packtrain_models.layers.linear import ColumnLinear, RowLinear
 from packtrain_models.layers.offload import Offloader
 from packtrain_models.placement import WHOLE
 from tests.support.cluster import eventually
@@ -408,19 +411,27 @@ def trace_that_offloads_and_forgets_frozen_inputs(link, descriptors, *arguments)
     trace(link, descriptors, *arguments)
 
 
+def _own_clock():
+    """Give the rank a clock that a busy machine cannot delay. Return a function that spends seconds on it."""
+    now, reads = 0.0, itertools.count()
+
+    def spend(seconds):
+        nonlocal now
+        now += seconds
+
+    _patch(clock, "time", SimpleNamespace(perf_counter=lambda: now + 1e-8 * next(reads)))
+    return spend
+
+
+def _is_on_the_last_replica(launch, spec):
+    layout = launch.plan.layout
+    return layout.place_of(spec.rank)["data"].rank == layout.data - 1
+
+
 def _slower_on_the_last_replica(launch, spec):
-    """Return a function that spends time on tokens, three times as much on the last replica as on the others.
-
-    It sets the rank's clock forward, by so much that a busy machine's real delays do not change the ratio.
-    """
-    layout, skipped = launch.plan.layout, [0.0]
-    seconds_per_token = 3 if layout.place_of(spec.rank)["data"].rank == layout.data - 1 else 1
-
-    def spend_time_on(tokens):
-        skipped[0] += seconds_per_token * len(tokens)
-
-    _patch(clock, "time", SimpleNamespace(perf_counter=lambda: time.perf_counter() + skipped[0]))
-    return spend_time_on
+    """Return a function that spends time on tokens, three times as much on the last replica as on the others."""
+    spend, seconds_per_token = _own_clock(), 3 if _is_on_the_last_replica(launch, spec) else 1
+    return lambda tokens: spend(seconds_per_token * len(tokens))
 
 
 def last_replica_at_a_third_of_the_speed(link, launch, spec):
@@ -449,6 +460,22 @@ def products_of_the_last_replica_are_slow(link, launch, spec):
 
     _in_iteration(launch.generation.first_iteration + 1, slow_down)
     train(link, launch, spec)
+
+
+def products_take_a_fixed_time(link, launch, spec, slower_on_the_last_replica=()):
+    """Linear layers and experts take the same time for any number of rows, as small ones do on a GPU.
+
+    On the last replica, the modules of the class `slower_on_the_last_replica` take three times as long.
+    """
+    spend, slower = _own_clock(), slower_on_the_last_replica if _is_on_the_last_replica(launch, spec) else ()
+    seconds = {ColumnLinear: 0.002, RowLinear: 0.1, Experts: 0.5}
+    for kind in seconds:
+        _before(kind, "forward", lambda module: spend(seconds[type(module)] * (3 if isinstance(module, slower) else 1)))
+    train(link, launch, spec)
+
+
+last_replica_has_popular_experts = functools.partial(products_take_a_fixed_time, slower_on_the_last_replica=Experts)
+last_replica_is_a_straggler = functools.partial(products_take_a_fixed_time, slower_on_the_last_replica=ColumnLinear)
 
 
 def fails_in_3_as_the_attempt_says(link, launch, spec):

@@ -33,12 +33,14 @@ class SpeedEstimate:
     def __init__(self) -> None:
         self.speeds: Speeds = ()
         self._window: list[np.ndarray] = []
+        self._durations: list[Sequence[float]] = []
         self._seconds = 0.0
 
-    def add(self, paces: Sequence[float], seconds: float) -> None:
+    def add(self, paces: Sequence[float], durations: Sequence[float], seconds: float) -> None:
         """Take in an iteration in which the ranks computed for `seconds` on average.
 
-        `paces` has each replica's time for one unit of work, or 0 for a replica that had no work.
+        `paces` has each replica's time for one unit of work, and `durations` has its time for all of the work that was
+        measured. Both are 0 for a replica that had no work.
         """
         pace = np.array(paces, np.float64)
         has_worked = pace > 0
@@ -49,17 +51,23 @@ class SpeedEstimate:
         errors[has_worked] = -np.log(pace[has_worked] * assumed[has_worked])
         errors[has_worked] -= np.median(errors[has_worked])
         self._window.append(errors)
+        self._durations.append(durations)
         self._seconds += seconds
         if len(self._window) >= _WINDOW_ITERATIONS and self._seconds >= _WINDOW_SECONDS:
             self._decide(assumed)
             self._window = []
+            self._durations = []
             self._seconds = 0.0
 
     def _decide(self, assumed: np.ndarray) -> None:
         at_least, usual, at_most = np.quantile(self._window, [_DISSENTING_SHARE, 0.5, 1 - _DISSENTING_SHARE], axis=0)
         if np.exp(at_least.max() - at_most.min()) > (_TO_CORRECT if self.speeds else _TO_LEAVE_EQUAL):
             measured = assumed * np.exp(usual)
-            relative = np.maximum(measured / measured.max(), _LEAST_SPEED).round(2)
+            # Fewer rows run at a worse pace on any device, because part of a pass's time is fixed. So a replica's speed
+            # falls by no more than the factor by which it takes longer than the fastest one.
+            durations = np.median(self._durations, axis=0).clip(min=np.finfo(float).eps)
+            longer = np.maximum(durations / durations[measured.argmax()], 1)
+            relative = np.maximum(measured / measured.max(), assumed / longer).clip(min=_LEAST_SPEED).round(2)
             self.speeds = tuple(relative.tolist()) if relative.min() * _TO_RETURN_TO_EQUAL < 1 else ()
 
 

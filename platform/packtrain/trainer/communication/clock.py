@@ -54,9 +54,10 @@ class Clock:
     def _before_layer(self, *_: Any) -> None:
         self._entered = self._now() if len(self._layer_times) < len(self._weight_sizes) else None
 
-    def _after_layer(self, module: nn.Module, _: Any, out: Tensor) -> None:
+    def _after_layer(self, module: nn.Module, _: Any, outputs: tuple[Tensor, ...]) -> None:
         if self._entered is not None:
-            self._layer_times.append((self._entered, self._now(), 2 * len(out) * self._weight_sizes[module]))
+            tokens = len(outputs[0])  # the layer has an output for each leaf, and its weight's size covers them all
+            self._layer_times.append((self._entered, self._now(), 2 * tokens * self._weight_sizes[module]))
 
     def restart(self) -> None:
         """Drop the marks so far, and begin a new lap now."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from packtrain.layout.replica_speeds import SpeedEstimate, Speeds
 from packtrain.metrics.fields import REPLICA_SPEEDS
 from packtrain.metrics.records import RankRecord
@@ -27,7 +29,7 @@ class PaceMeter:
         self._times_products_only = plan.run.recipe.parallel.zero == 3 or layout.expert > 1
         self._estimate = SpeedEstimate()
         self._is_first = True
-        self._pace = 0.0
+        self._pace = self._milliseconds = 0.0
         self._microseconds = 0
 
     @property
@@ -38,19 +40,19 @@ class PaceMeter:
         """Return this rank's contribution to the iteration's sum."""
         if self._replicas == 1:
             return []
-        paces = [0.0] * len(self._replica_of)
-        paces[self._rank] = self._pace
-        return [self._microseconds, *paces]
+        by_rank = np.zeros((len(self._replica_of), 2))
+        by_rank[self._rank] = self._pace, self._milliseconds
+        return [self._microseconds, *by_rank.ravel().tolist()]
 
     def add(self, sums: Sequence[float], record: RankRecord) -> RankRecord:
         """Take in the summed terms and the record of an iteration. Return the record with any unequal speeds."""
         if self._replicas == 1:
             return record
         microseconds, *by_rank = sums
-        by_replica = [0.0] * self._replicas
-        for replica, pace in zip(self._replica_of, by_rank, strict=True):
-            by_replica[replica] = max(by_replica[replica], pace)  # a replica's ranks wait for the slowest of them
-        self._estimate.add(by_replica, microseconds / 1e6 / len(by_rank))
+        by_replica = np.zeros((self._replicas, 2))
+        np.maximum.at(by_replica, self._replica_of, np.reshape(by_rank, (-1, 2)))  # its ranks wait for their slowest
+        paces, durations = by_replica.T.tolist()
+        self._estimate.add(paces, durations, microseconds / 1e6 / len(self._replica_of))
         if not self._is_first:  # the first iteration also compiles and allocates
             self._measure(record)
         self._is_first = False
@@ -61,5 +63,5 @@ class PaceMeter:
         milliseconds, flops = compute_ms, record.flops
         if self._times_products_only:
             milliseconds, flops = record.matmul_ms, record.matmul_flops
-        self._pace = milliseconds / flops if flops and record.tokens else 0.0
+        self._pace, self._milliseconds = (milliseconds / flops, milliseconds) if flops and record.tokens else (0.0, 0.0)
         self._microseconds = round(1000 * compute_ms)
