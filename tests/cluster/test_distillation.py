@@ -13,7 +13,6 @@ from packtrain.tools.report.page import page
 from packtrain.tools.verify import verify
 from packtrain.tracking.relay import _point
 from tests.support import reference
-from tests.support.cluster import kill
 from tests.support.parameter_groups import GROUPS
 from tests.support.plain_training import plain_records
 from tests.support.tiny_models import MODELS
@@ -40,11 +39,9 @@ def test_a_run_keeps_its_curve_through_kills_while_the_teacher_scores_and_while_
     cluster, start, bare, distilling, odd_llama, exact, tmp_path
 ):
     recipe = distilling.override({"parallel.data": [1, 3], "train.exact": exact})
-    run = start(recipe, cluster, "scores_and_trains_slowly")
+    run = start(recipe, cluster, "scores_slowly_and_loses_a_rank_in_12")
     run.until(lambda: any(each["done"] for each in run.events("teacher")), "scored sample")
     cluster.kill(next(iter(cluster.nodes)))
-    run.advance(3)
-    kill(run.ranks()[-1]["pid"])
     assert run.wait() == 0, run.log.read_text()[-3000:]
 
     assert len(run.events("fault")) >= 2

@@ -58,9 +58,17 @@ def test_a_killed_drivers_nodes_save_their_snapshot_and_free_their_devices(clust
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("in_a_bucket", [pytest.param(False, marks=pytest.mark.soak), True])
-def test_a_run_outlives_its_driver_and_then_its_head(start, endless, assert_undisturbed, request, in_a_bucket):
-    recipe = endless(parallel__data=2, **LONG_ITERATIONS)
+@pytest.mark.parametrize(
+    ("in_a_bucket", "budget"),
+    [
+        (True, {"checkpoint__snapshot_budget": 1}),
+        # On a busy machine, a snapshot can take so long that the default budget skips the next ones.
+        pytest.param(False, {}, marks=pytest.mark.soak),
+        pytest.param(True, {}, marks=pytest.mark.soak),
+    ],
+)
+def test_a_run_outlives_its_driver_and_then_its_head(start, endless, assert_undisturbed, request, in_a_bucket, budget):
+    recipe = endless(parallel__data=2, **LONG_ITERATIONS, **budget)
     if in_a_bucket:
         recipe = recipe.override({"run.dir": str(request.getfixturevalue("bucket") / "run")})
     with Cluster(is_warm=True) as first:

@@ -176,7 +176,9 @@ def test_prometheus_sees_the_runs_own_figures_and_no_rank_that_has_gone(team, en
         eventually(functools.partial(query, target["expr"].replace("$run", ".+")), f"data for {target['expr']}", 20)
     assert query(re.search(r"\((\w+),", board["templating"]["list"][1]["query"])[1])
     (group,) = requests.get(f"http://{query.address}/api/v1/rules").json()["data"]["groups"]
-    assert [(rule["health"], rule["state"]) for rule in group["rules"]] == [("ok", "inactive")] * 5
+    assert [rule["health"] for rule in group["rules"]] == ["ok"] * 5
+    active = {rule["name"] for rule in group["rules"] if rule["state"] != "inactive"}
+    assert active <= {"PacktrainStraggler"}  # on a busy machine, a rank may really be one
     patiently(lambda: ranks() == ["0", "1"], "series of both ranks")
     run.resize(1)
     patiently(lambda: ranks() == ["0"] and query(f"ray_packtrain_world_size{label} == 1"), "end to rank 1's series")

@@ -343,8 +343,17 @@ uncompiled_in_small_pieces_as_on_cuda = functools.partial(
 )
 
 
-def scores_and_trains_slowly(link, launch, spec):
-    _before(Rank, "iterate", lambda _: time.sleep(0.1))
+def scores_slowly_and_loses_a_rank_in_12(link, launch, spec):
+    """The last rank is killed the first time that it reaches iteration 12 after the first generation."""
+
+    def die_once(_):
+        with contextlib.suppress(FileExistsError), open(f"{launch.plan.run.recipe.run.dir}.killed", "x"):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    if launch.generation.number == 1:
+        _in_iteration(9, lambda _: time.sleep(3600))  # so that the run cannot end before it has lost a node
+    elif spec.rank == launch.plan.layout.world_size - 1:
+        _in_iteration(12, die_once)
     scores_slowly(link, launch, spec)
 
 
