@@ -42,7 +42,7 @@ def patiently(condition, what, seconds=150):
 
 
 def has_advanced(folder, iterations=3):
-    return (folder / "metrics.jsonl").exists() and (Run(folder).status()["iteration"] or 0) >= iterations
+    return (folder / "run.json").exists() and (Run(folder).status()["iteration"] or 0) >= iterations
 
 
 def hold_back(folder):
