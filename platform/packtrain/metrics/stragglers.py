@@ -53,13 +53,13 @@ def _slowdown(record: Record, rank: Record, slower: float, usual_compute_ms: flo
     return iteration_ms / (iteration_ms - max(compute_ms - at_usual_speed_ms, 0))
 
 
-def _replica_slower(record: Record, rank: int) -> float:
-    """Return how many times slower the rank's replica is than the others, by the speeds that its rows were dealt by."""
+def _replica_slowness(record: Record, layout: Layout) -> dict[int, float]:
+    """Return, by rank, how many times slower its replica is than the others. It is empty while the speeds are equal."""
     if REPLICA_SPEEDS not in record:
-        return 1.0
-    others = list(record[REPLICA_SPEEDS])
-    speed = others.pop(Layout.of_record(record).place_of(rank)["data"].rank)
-    return statistics.median(others) / speed
+        return {}
+    speeds = record[REPLICA_SPEEDS]
+    by_replica = [statistics.median(speeds[:n] + speeds[n + 1 :]) / speed for n, speed in enumerate(speeds)]
+    return {rank: by_replica[layout.place_of(rank)["data"].rank] for rank in range(layout.world_size)}
 
 
 class StragglerWatch:
@@ -100,15 +100,17 @@ class StragglerWatch:
         usual = statistics.median(each["matmul_tflops"] for each in ranks[1:])
         usual_matmul_ms = statistics.median(each["matmul_ms"] for each in ranks[1:])
         usual_compute_ms = statistics.median(each["compute_ms"] for each in ranks[1:])
+        layout = Layout.of_record(record)
+        replica_slowness = _replica_slowness(record, layout)
         found = []
         for each in ranks:
             rank = each["rank"]
-            replica_slower = _replica_slower(record, rank)
+            replica_slower = replica_slowness.get(rank, 1.0)
             # Products with fewer rows have a lower rate on any device, so a slow rank must also take longer, unless it
             # has been dealt fewer rows for being slow.
             longer = each["matmul_ms"] / usual_matmul_ms * max(replica_slower, 1)
             slower = min(usual / each["matmul_tflops"], longer)
-            if replica_slower > 1 and self._slows_its_replica(record, rank):
+            if replica_slower > 1 and self._slows_its_replica(layout, rank):
                 slower = max(slower, replica_slower)
             is_slow = slower > SLOWER and each["matmul_ms"] > _MEASURABLE_MS
             if not is_slow and rank not in self._suspects:
@@ -123,9 +125,9 @@ class StragglerWatch:
                 found.append({"rank": rank, "node": suspect.node, "slowdown": slowdown})
         return found
 
-    def _slows_its_replica(self, record: Record, rank: int) -> bool:
+    def _slows_its_replica(self, layout: Layout, rank: int) -> bool:
         """Return whether this rank is known to be the cause, if its replica is slow.
 
         A rank that has been dealt few rows has products so short that they may not show a shared or throttled device.
         """
-        return Layout.of_record(record).replica_size == 1 or self._suspects.get(rank, _Suspect("")).count >= _SUSPECTED
+        return layout.replica_size == 1 or self._suspects.get(rank, _Suspect("")).count >= _SUSPECTED
